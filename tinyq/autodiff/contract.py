@@ -1,0 +1,128 @@
+"""Holds a Function to its contract, and says what to write when it is broken."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tinyq.autodiff import messages
+from tinyq.autodiff.guards import Guards
+from tinyq.backend import Array, array_module, backend_of
+from tinyq.errors import BadIndexError, BadTypeError, BadValueError, TinyQError
+
+
+class Signature:
+    """The names of a forward method's inputs. Those of `*args` are "args[0]", "args[1]", ..."""
+
+    def __init__(self, forward: inspect.Signature) -> None:
+        inputs = list(forward.parameters.values())[1:]
+        self.signature = forward.replace(parameters=inputs)
+        self.names = [p.name for p in inputs if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        self.starred = next((p.name for p in inputs if p.kind == p.VAR_POSITIONAL), None)
+        self.required = sum(p.default is p.empty for p in inputs[: len(self.names)])
+
+    def bind(
+        self, op: object, inputs: tuple[Any, ...], named: dict[str, Any]
+    ) -> tuple[list[str], tuple[Any, ...]]:
+        """Return the names and the values of a call's inputs, in forward's order."""
+        if not named and self.required <= len(inputs) <= len(self.names):
+            return self.names[: len(inputs)], inputs
+        try:
+            bound = self.signature.bind(*inputs, **named)
+            if bound.kwargs:
+                raise TypeError(f"cannot place {', '.join(bound.kwargs)}")
+        except TypeError as error:
+            text = messages.BAD_CALL.format(op=_name(op), inputs=self.listed(), error=error)
+            raise BadTypeError(text) from None
+        extra = [f"{self.starred}[{i}]" for i in range(len(bound.args) - len(self.names))]
+        return self.names[: len(bound.args)] + extra, bound.args
+
+    def any_needed(self, op: Any, name: str) -> bool:
+        if name not in self.signature.parameters:
+            raise BadValueError(f"{_name(op)} has no input {name!r}. It has: {self.listed()}.")
+        return any(needed.startswith(f"{name}[") for needed in op._input_shapes)
+
+    def listed(self) -> str:
+        return ", ".join(self.signature.parameters)
+
+
+def refuse_tensor_settings(op_class: type, settings: Iterable[object]) -> None:
+    for setting in settings:
+        if isinstance(setting, list | tuple):
+            refuse_tensor_settings(op_class, setting)
+        elif isinstance(setting, dict):
+            refuse_tensor_settings(op_class, setting.values())
+        elif isinstance(setting, Guards) and setting._is_trainable():
+            raise BadTypeError(messages.TENSOR_AS_SETTING.format(op=op_class.__name__))
+
+
+def missing_method(op: object, method: str) -> TinyQError:
+    return BadTypeError(f"{_name(op)} is a Function, so it must define {method}.")
+
+
+def explain_failure(op: object, method: str, error: Exception, arrays: list[Array]) -> NoReturn:
+    """Add the op and the shapes to one of NumPy's errors."""
+    where = f"{_name(op)}.{method}"
+    if isinstance(error, TinyQError):
+        raise error
+    if "read-only" in str(error):
+        raise BadValueError(messages.OP_WROTE_IN_PLACE.format(where=where)) from error
+    shapes = " and ".join(str(array.shape) for array in arrays)
+    kind = BadIndexError if isinstance(error, IndexError) else BadValueError
+    raise kind(f"{where} failed on shape {shapes}: {error}") from error
+
+
+def checked_output(op: object, output: Any, inputs: list[Array]) -> Array:
+    """Return forward's result as an array as wide as its inputs, so float64 cannot creep in."""
+    output = _as_array(output, f"{_name(op)}.forward returned", inputs[0])
+    dtype = np.float64 if any(array.itemsize == 8 for array in inputs) else np.float32
+    return output if output.dtype == dtype else output.astype(dtype)
+
+
+def checked_gradients(op: Any, gradients: Any, grad: Array) -> dict[str, Array]:
+    """Return the gradient of each input that needs one, with its name and shape checked."""
+    signature, name = op._signature, _name(op)
+    if not isinstance(gradients, Mapping):
+        example = ", ".join(f'"{input_name}": ...' for input_name in signature.signature.parameters)
+        got = "None" if gradients is None else f"a {type(gradients).__name__}"
+        raise BadTypeError(messages.NOT_BY_NAME.format(op=name, got=got, example=example))
+    for key in gradients:
+        if key not in signature.signature.parameters:
+            text = messages.UNKNOWN_GRADIENT.format(op=name, name=key, inputs=signature.listed())
+            raise BadValueError(text)
+    if isinstance(listed := gradients.get(signature.starred), list | tuple):
+        gradients = {**gradients, **{f"{signature.starred}[{i}]": g for i, g in enumerate(listed)}}
+    checked = {}
+    for key, shape in op._input_shapes.items():
+        if gradients.get(key) is None:
+            got = "None" if key in gradients else "no gradient"
+            raise BadValueError(
+                messages.NO_GRADIENT.format(op=name, got=got, name=key, shape=shape)
+            )
+        checked[key] = _as_array(gradients[key], f"{name}.backward gave {key!r}", grad)
+        if (got := checked[key].shape) != shape:
+            raise BadValueError(
+                messages.WRONG_SHAPE.format(op=name, name=key, got=got, shape=shape)
+            )
+    return checked
+
+
+def _as_array(value: Any, source: str, like: Array) -> Array:
+    if type(value) is type(like):
+        return value
+    xp = array_module(like)
+    if isinstance(value, int | float | np.generic):
+        return xp.asarray(value)
+    if not isinstance(value, xp.ndarray):
+        got = "None" if value is None else f"a {type(value).__module__}.{type(value).__name__}"
+        raise BadTypeError(
+            messages.NOT_AN_ARRAY.format(source=source, got=got, xp=backend_of(like))
+        )
+    return value
+
+
+def _name(op: object) -> str:
+    return type(op).__name__

@@ -1,0 +1,12 @@
+"""The elementary ops behind Tensor's operators and methods."""
+
+from tinyq.autodiff.ops.arithmetic import Add, Div, MatMul, Mul, Pow, Sub
+from tinyq.autodiff.ops.elementwise import Abs, Clip, Exp, Identity, Log, Relu, Sigmoid, Sqrt, Tanh
+from tinyq.autodiff.ops.reductions import Max, Mean, Softmax, Sum
+from tinyq.autodiff.ops.shapes import Index, Reshape, Transpose, concatenate, where
+
+__all__ = [
+    "Abs", "Add", "Clip", "Div", "Exp", "Identity", "Index", "Log", "MatMul", "Max", "Mean", "Mul",
+    "Pow", "Relu", "Reshape", "Sigmoid", "Softmax", "Sqrt", "Sub", "Sum", "Tanh", "Transpose",
+    "concatenate", "where",
+]  # fmt: skip

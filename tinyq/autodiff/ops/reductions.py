@@ -1,0 +1,66 @@
+"""Ops that combine the elements along an axis."""
+
+from tinyq.autodiff.function import Function, Gradients
+from tinyq.autodiff.tensor import Axis
+from tinyq.backend import Array, array_module
+
+
+class Sum(Function):
+    def __init__(self, axis: Axis, keepdims: bool) -> None:
+        self.axis, self.keepdims = axis, keepdims
+
+    def forward(self, x: Array) -> Array:
+        self.x_shape = x.shape
+        return x.sum(axis=self.axis, keepdims=self.keepdims)
+
+    def backward(self, grad: Array) -> Gradients:
+        return {"x": self.spread(grad)}
+
+    def spread(self, reduced: Array) -> Array:
+        """Repeat each result over the elements that went into it."""
+        xp = array_module(reduced)
+        if self.axis is not None and not self.keepdims:
+            reduced = xp.expand_dims(reduced, self.axis)
+        return xp.broadcast_to(reduced, self.x_shape)
+
+
+class Mean(Sum):
+    def forward(self, x: Array) -> Array:
+        total = super().forward(x)
+        self.count = x.size // max(total.size, 1)
+        return total / self.count
+
+    def backward(self, grad: Array) -> Gradients:
+        return {"x": self.spread(grad / self.count)}
+
+
+class Max(Sum):
+    """The gradient goes to the largest element. Equal ones share it."""
+
+    def forward(self, x: Array) -> Array:
+        self.x_shape = x.shape
+        y = x.max(axis=self.axis, keepdims=self.keepdims)
+        winners = (x == self.spread(y)).astype(x.dtype)
+        self.share = winners / winners.sum(axis=self.axis, keepdims=True).clip(1, None)
+        return y
+
+    def backward(self, grad: Array) -> Gradients:
+        return {"x": self.spread(grad) * self.share}
+
+    def surrogate(self, x: Array) -> Array:
+        return (x * self.share).sum(axis=self.axis, keepdims=self.keepdims)
+
+
+class Softmax(Function):
+    """p = e^x / sum(e^x)      dx = p * (grad - sum(grad * p))"""
+
+    def __init__(self, axis: int) -> None:
+        self.axis = axis
+
+    def forward(self, x: Array) -> Array:
+        e = array_module(x).exp(x - x.max(axis=self.axis, keepdims=True))  # cannot overflow
+        self.p = e / e.sum(axis=self.axis, keepdims=True)
+        return self.p
+
+    def backward(self, grad: Array) -> Gradients:
+        return {"x": self.p * (grad - (grad * self.p).sum(axis=self.axis, keepdims=True))}

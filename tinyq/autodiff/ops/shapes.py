@@ -1,0 +1,113 @@
+"""Ops that move or select elements. Their gradients move back the same way."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tinyq.autodiff.broadcasting import sum_to_shape
+from tinyq.autodiff.function import Function, Gradients
+from tinyq.autodiff.guards import numpy_keywords
+from tinyq.autodiff.tensor import Tensor, TensorLike
+from tinyq.backend import Array, Shape, array_module, backend_of, to_backend
+from tinyq.errors import BadTypeError, BadValueError
+
+
+class Reshape(Function):
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+
+    def forward(self, x: Array) -> Array:
+        self.x_shape = x.shape
+        return x.reshape(self.shape)
+
+    def backward(self, grad: Array) -> Gradients:
+        return {"x": grad.reshape(self.x_shape)}
+
+
+class Transpose(Function):
+    def __init__(self, axes: Shape) -> None:
+        self.axes = axes
+
+    def forward(self, x: Array) -> Array:
+        if len(self.axes) != x.ndim:
+            raise BadValueError(
+                f"transpose takes all {x.ndim} axes in their new order, as in NumPy, "
+                f"not {self.axes}. To swap the last two of three, write x.transpose(0, 2, 1)."
+            )
+        return x.transpose(self.axes)
+
+    def backward(self, grad: Array) -> Gradients:
+        inverse = np.argsort([axis % grad.ndim for axis in self.axes]).tolist()
+        return {"x": grad.transpose(inverse)}
+
+
+class Index(Function):
+    def __init__(self, index: Any) -> None:
+        self.index = index if isinstance(index, tuple) else (index,)
+        if any(isinstance(part, Tensor) for part in self.index):
+            raise BadTypeError("A Tensor holds floats. Index with an integer or boolean array.")
+
+    def forward(self, x: Array) -> Array:
+        self.x_shape = x.shape
+        self.index = tuple(_own(part, x) if np.iterable(part) else part for part in self.index)
+        return x[self.index]
+
+    def backward(self, grad: Array) -> Gradients:
+        xp = array_module(grad)
+        dx = xp.zeros(self.x_shape, dtype=grad.dtype)
+        xp.add.at(dx, self.index, grad)  # unlike +=, this counts a repeated index every time
+        return {"x": dx}
+
+
+class Where(Function):
+    def __init__(self, condition: Array) -> None:
+        self.condition = condition
+
+    def forward(self, a: Array, b: Array) -> Array:
+        self.condition = _own(self.condition, a).astype(bool)
+        self.a_shape, self.b_shape = a.shape, b.shape
+        return self.surrogate(a, b)
+
+    def backward(self, grad: Array) -> Gradients:
+        xp = array_module(grad)
+        return {
+            "a": sum_to_shape(xp.where(self.condition, grad, 0), self.a_shape),
+            "b": sum_to_shape(xp.where(self.condition, 0, grad), self.b_shape),
+        }
+
+    def surrogate(self, a: Array, b: Array) -> Array:
+        return array_module(a).where(self.condition, a, b)
+
+
+class Concatenate(Function):
+    def __init__(self, axis: int) -> None:
+        self.axis = axis
+
+    def forward(self, *parts: Array) -> Array:
+        y = array_module(parts[0]).concatenate(parts, axis=self.axis)
+        self.cuts = np.cumsum([part.shape[self.axis] for part in parts[:-1]]).tolist()
+        return y
+
+    def backward(self, grad: Array) -> Gradients:
+        return {"parts": array_module(grad).split(grad, self.cuts, axis=self.axis)}
+
+
+def where(condition: Array, a: TensorLike, b: TensorLike) -> Tensor:
+    """Take `a` where the boolean `condition` holds, and `b` elsewhere."""
+    return Where(condition)(a, b)
+
+
+@numpy_keywords
+def concatenate(tensors: Sequence[TensorLike], axis: int = 0) -> Tensor:
+    """Join tensors along an existing axis."""
+    if len(tensors) == 0:
+        raise BadValueError("concatenate needs at least one tensor.")
+    return Concatenate(axis)(*tensors)
+
+
+def _own(selection: Any, like: Array) -> Array:
+    """Copy an index or a mask, since the caller may change it before backward."""
+    if isinstance(selection, list) and not selection:
+        selection = np.empty(0, dtype=int)
+    return to_backend(selection, backend_of(like)).copy()

@@ -1,0 +1,96 @@
+"""NumPy or CuPy. Ops never ask which is active: the array in hand picks the module."""
+
+import importlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tinyq.errors import MissingPackageError, StateError, one_of
+
+Array: TypeAlias = Any  # a NumPy or CuPy array; the two share no static type
+Shape: TypeAlias = tuple[int, ...]
+
+BACKENDS = ("numpy", "cupy")
+_INSTALL = (
+    'In your clone of tinyq, run pip install ".[cuda12]" or pip install ".[cuda13]", '
+    "whichever matches the CUDA version that nvidia-smi prints."
+)
+_active = "numpy"
+
+
+def array_module(array: object) -> Any:
+    """Return `cupy` for a CuPy array, and `numpy` for anything else."""
+    if type(array) is np.ndarray:
+        return np
+    cupy = sys.modules.get("cupy")
+    return cupy if cupy and isinstance(array, cupy.ndarray) else np
+
+
+def backend_of(array: object) -> str:
+    return "numpy" if array_module(array) is np else "cupy"
+
+
+def get_backend() -> str:
+    """Return where new tensors are made: "numpy" or "cupy"."""
+    return _active
+
+
+def set_backend(backend: str) -> None:
+    """Make new tensors on "numpy" or "cupy". If that cannot work, raise and change nothing."""
+    global _active
+    _active = usable(backend)
+
+
+@contextmanager
+def using_backend(backend: str) -> Iterator[None]:
+    global _active
+    previous = _active
+    set_backend(backend)
+    try:
+        yield
+    finally:
+        _active = previous
+
+
+def usable(backend: str) -> str:
+    """Return the backend's name, once it has been seen to compute."""
+    if one_of("backend", backend, BACKENDS) == "numpy":
+        return backend
+    try:
+        cupy = importlib.import_module("cupy")
+    except ImportError as error:
+        raise MissingPackageError(f"The cupy backend needs CuPy ({error}). {_INSTALL}") from None
+    try:
+        has_driver = cupy.cuda.runtime.driverGetVersion() > 0
+        if has_driver:  # the compiler and cuBLAS load lazily, so use each once
+            probe = cupy.ones((2, 2), dtype=np.float32)
+            (probe + probe) @ probe
+    except Exception as error:
+        raise StateError(f"CuPy cannot compute on this GPU ({error}). {_INSTALL}") from error
+    if not has_driver:
+        raise StateError(
+            "CuPy is installed, but this machine has no NVIDIA driver. Install one, so that "
+            'nvidia-smi lists a GPU, or use backend="numpy".'
+        )
+    return backend
+
+
+def to_numpy(array: Array) -> Array:
+    """Return the array on the host. For a CuPy array this waits for the device."""
+    return np.asarray(array) if array_module(array) is np else array.get()
+
+
+def to_backend(array: Array, backend: str) -> Array:
+    """Return the array on that backend, with no copy if it is there already."""
+    return to_numpy(array) if backend == "numpy" else sys.modules["cupy"].asarray(array)
+
+
+def freeze(array: Array) -> Array:
+    """Make an array read-only where the backend can: CuPy has no such flag."""
+    if array_module(array) is np:
+        array = np.asarray(array)  # NumPy turns 0-d results into scalars
+        array.setflags(write=False)
+    return array

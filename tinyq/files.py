@@ -1,0 +1,150 @@
+"""Files: writes that are all or nothing, and reads that name the file and the cause."""
+
+import json
+import math
+import os
+import shutil
+import uuid
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, TypeAlias
+
+import numpy as np
+
+from tinyq.backend import Array
+from tinyq.errors import BadTypeError, BadValueError, FileAccessError, MissingFileError, TinyQError
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+LARGEST_ARCHIVE = 4 * 2**30  # bytes, unpacked
+_HEADER = "__tinyq__"
+
+
+def as_path(path: PathLike) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise BadTypeError(f"Expected the path of a file, not a {type(path).__name__}.")
+    return Path(path).expanduser()
+
+
+def require_writable(path: PathLike) -> Path:
+    """Return the file that a write would replace, if the write can work."""
+    target = as_path(path).resolve()
+    if not target.parent.is_dir():
+        raise MissingFileError(f"Cannot write {path}: the folder {target.parent} does not exist.")
+    if target.exists() and not target.is_file():
+        raise FileAccessError(f"Cannot write {path}: it is a folder or a device. Name a file.")
+    if not os.access(target.parent, os.W_OK):
+        raise FileAccessError(f"Cannot write {path}: its folder is read-only.")
+    return target
+
+
+@contextmanager
+def writing(path: PathLike) -> Iterator[IO[bytes]]:
+    """Write beside `path`, and rename when all is on disk. A failure leaves the old file whole."""
+    target = require_writable(path)
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    except OSError as error:
+        raise FileAccessError(f"Cannot write {path}: {error.strerror or error}.") from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def reading(path: PathLike, kind: str) -> Iterator[IO[bytes]]:
+    """Open a file. Whatever goes wrong while it is parsed is told with its name."""
+    try:
+        file = as_path(path).open("rb")
+    except FileNotFoundError:
+        raise MissingFileError(f"{path} does not exist.") from None
+    except OSError as error:
+        raise FileAccessError(f"Cannot read {path}: {error.strerror}.") from None
+    with file, blaming(path, kind):
+        start = file.peek(64)[:64].lstrip(b"\xef\xbb\xbf \t\r\n").lower()
+        if not file.peek(1):
+            raise BadValueError("it is empty. Copy or download it again.")
+        if start.startswith(
+            (b"<!doctype", b"<html", b"<?xml", b"<head", b"version https://git-lfs")
+        ):
+            raise BadValueError("it is an HTML page or a link, left by a download that failed.")
+        yield file
+
+
+@contextmanager
+def blaming(path: PathLike, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except TinyQError as error:
+        raise BadValueError(f"Cannot read {path} as {kind}: {error}") from None
+    except Exception as error:  # decoders raise all sorts on damaged bytes
+        cause = f"it is truncated or damaged ({type(error).__name__}: {error})."
+        raise BadValueError(f"Cannot read {path} as {kind}: {cause}") from error
+
+
+def read_npz(file: IO[bytes]) -> dict[str, Array]:
+    """Like np.load, but never unpickles, checks sizes before allocating, and checks every CRC."""
+    if file.read(2) != b"PK":
+        raise BadValueError("it is not an .npz archive.")
+    with zipfile.ZipFile(file) as archive:
+        members = archive.infolist()
+        if (size := sum(member.file_size for member in members)) > LARGEST_ARCHIVE:
+            raise BadValueError(
+                f"it unpacks to {size:,} bytes, and the limit is {LARGEST_ARCHIVE:,}."
+            )
+        if foreign := [m.filename for m in members if not m.filename.endswith(".npy")]:
+            raise BadValueError(
+                f"it is a zip file with {foreign[0]!r} in it, not an .npz archive of arrays."
+            )
+        return {m.filename.removesuffix(".npy"): _read_array(archive, m) for m in members}
+
+
+def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
+    npy: Any = np.lib.format
+    with archive.open(member) as file:
+        is_old = npy.read_magic(file) == (1, 0)
+        shape, _, dtype = (npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0)(file)
+        if dtype.hasobject:
+            raise BadValueError(f"{member.filename} holds pickled objects, which could run code.")
+        if file.tell() + math.prod(shape) * dtype.itemsize != member.file_size:
+            raise BadValueError(f"it is damaged: {member.filename} has no room for shape {shape}.")
+        file.seek(0)
+        return npy.read_array(file, allow_pickle=False)
+
+
+# tinyq's own files are .npz archives with a JSON header that names the format and its version.
+
+
+def write_archive(path: PathLike, header: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
+    text = np.frombuffer(json.dumps(header, separators=(",", ":")).encode(), dtype=np.uint8)
+    with writing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in {_HEADER: text, **arrays}.items():  # np.savez reserves some names
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+
+
+def read_archive(file: IO[bytes]) -> tuple[dict[str, Any], dict[str, Array]]:
+    arrays = read_npz(file)
+    if _HEADER not in arrays:
+        raise BadValueError(f"it was not written by tinyq. Its arrays are {[*arrays][:6]}.")
+    return json.loads(arrays.pop(_HEADER).tobytes()), arrays
+
+
+def require_format(header: Mapping[str, Any], name: str, version: int) -> None:
+    if header["format"] != name:
+        openers = {"checkpoint": "tq.load", "integer model": "tq.integer.load"}
+        opener = openers.get(header["format"], "a newer tinyq")
+        raise BadValueError(f"its format is {header['format']!r}. Open it with {opener}.")
+    if header["version"] not in range(1, version + 1):
+        raise BadValueError(
+            f"it has format version {header['version']!r}, and this tinyq reads up to {version}. "
+            "Open it with a newer tinyq."
+        )

@@ -1,0 +1,204 @@
+"""Module: a piece of a model, which finds the Parameters, Buffers and modules that it holds."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from tinyq.autodiff import messages
+from tinyq.autodiff.context import no_grad
+from tinyq.autodiff.guards import unknown_attribute
+from tinyq.autodiff.parameter import HostBuffer, Parameter, State
+from tinyq.autodiff.tensor import Tensor, TensorLike, float_copy
+from tinyq.backend import Array, array_module, backend_of, get_backend, usable
+from tinyq.errors import BadTypeError, BadValueError
+
+
+class Module:
+    """Subclass this, keep state in attributes (or lists and dicts of them) and write `forward`.
+
+    >>> class Gain(tq.nn.Module):
+    ...     def __init__(self):
+    ...         self.gain = tq.Parameter(2.0)
+    ...     def forward(self, x):
+    ...         return x * self.gain
+    >>> Gain()(np.array([1.0, 3.0]))
+    Tensor([2., 6.], requires_grad=True)
+    """
+
+    training = True
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        raise BadTypeError(
+            f"{type(self).__name__} is a Module, so it must define forward(self, x)."
+        )
+
+    def __call__(self, *inputs: Any, **options: Any) -> Tensor:
+        if inputs and _is_plain_data(inputs[0]):
+            inputs = (self._as_input(inputs[0]), *inputs[1:])
+        return self.forward(*inputs, **options)
+
+    def _as_input(self, x: TensorLike) -> Tensor:
+        if isinstance(x, Tensor):
+            return x
+        if hasattr(x, "dtype") and x.dtype.kind in "iu":
+            raise BadTypeError(
+                f"{type(self).__name__} takes floats, not {x.dtype}: raw 0-255 pixels would score "
+                "badly in silence. Write model(images / 255), or x.astype('float32') if the "
+                "values are right as they are."
+            )
+        return Tensor._wrap(float_copy(x, np.float32, self._backend()))
+
+    # What it holds
+
+    def _members(self) -> Iterable[tuple[str, Any]]:
+        return vars(self).items()
+
+    def _walk(
+        self, prefix: str = "", ancestors: tuple[Module, ...] = ()
+    ) -> Iterator[tuple[str, Any]]:
+        """Yield every module and state tensor below this one, under its dotted name."""
+        ancestors = (*ancestors, self)
+        for name, member in _flatten(self._members()):
+            if isinstance(member, State):
+                yield prefix + name, member
+            elif isinstance(member, Module) and member not in ancestors:
+                yield prefix + name, member
+                yield from member._walk(f"{prefix}{name}.", ancestors)
+
+    def _state(self) -> dict[str, State]:
+        return {name: member for name, member in self._walk() if isinstance(member, State)}
+
+    def named_modules(self) -> list[tuple[str, Module]]:
+        """Return this module, named "", and each one inside it, once."""
+        return [("", self), *_unique(self._walk(), Module)]
+
+    def named_parameters(self) -> list[tuple[str, Parameter]]:
+        """Return each Parameter once, with its dotted name, and stamp that name on it."""
+        named = _unique(self._walk(), Parameter)
+        for name, parameter in named:
+            parameter.name = name
+        return named
+
+    def parameters(self) -> list[Parameter]:
+        return [parameter for _, parameter in self.named_parameters()]
+
+    def zero_grad(self) -> None:
+        for _, parameter in _unique(self._walk(), Parameter):
+            parameter.grad = None
+
+    # Mode and backend
+
+    def train(self, mode: bool = True) -> Self:
+        for _, module in self.named_modules():
+            module.training = mode
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def to(self, backend: str) -> Self:
+        """Move all state to "numpy" or "cupy", in place."""
+        usable(backend)
+        for tensor in self._state().values():
+            tensor._move(backend)
+        return self
+
+    def _backend(self) -> str:
+        for _, member in self._walk():
+            if isinstance(member, State) and not isinstance(member, HostBuffer):
+                return backend_of(member._data)
+        return get_backend()
+
+    # Saving
+
+    def state_dict(self) -> dict[str, Array]:
+        """Return NumPy copies of all Parameters and Buffers, under their dotted names."""
+        return {name: tensor.numpy() for name, tensor in self._state().items()}
+
+    def load_state_dict(self, state: Mapping[str, Array]) -> None:
+        """Take every value from `state`. If any does not fit, raise and change nothing."""
+        own, owners = self._state(), dict([("", self), *self._walk()])
+        if own.keys() != state.keys():
+            raise BadValueError(
+                f"The state is for another model. It lacks {sorted(own.keys() - state.keys())} "
+                f"and has {sorted(state.keys() - own.keys())} in addition."
+            )
+        checked = []
+        for name, tensor in own.items():
+            tensor.name, owner = name, owners.get(name.rpartition(".")[0], self)
+            reshape = owner._may_reshape(tensor, state, name)
+            checked.append((tensor, tensor._checked(state[name], reshape)))
+        for tensor, array in checked:
+            tensor._swap(array)
+
+    def _may_reshape(self, tensor: State, state: Mapping[str, Array], name: str) -> bool:
+        return False
+
+    def _settings(self) -> dict[str, Any]:
+        """The constructor's arguments, read back from the attributes of the same names."""
+        names = inspect.signature(type(self).__init__).parameters
+        return {name: vars(self)[name] for name in names if name in vars(self)}
+
+    def __repr__(self) -> str:
+        settings = {k: v for k, v in self._settings().items() if not isinstance(v, State | Module)}
+        parts = [", ".join(f"{name}={value!r}" for name, value in settings.items())]
+        children = [(name, m) for name, m in self.named_modules()[1:] if "." not in name]
+        parts += [f"  ({name}): " + repr(m).replace("\n", "\n  ") for name, m in children]
+        return f"{type(self).__name__}(" + "\n".join(parts) + "\n" * bool(children) + ")"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        old = vars(self).get(name)
+        if isinstance(old, State) and not (value is None or isinstance(value, State)):
+            kind, got = type(old).__name__, type(value).__name__
+            full = f"{type(self).__name__}.{name}"
+            text = messages.REPLACE_STATE.format(name=full, attribute=name, kind=kind, got=got)
+            raise BadTypeError(text)
+        super().__setattr__(name, value)
+
+    if not TYPE_CHECKING:  # a visible __getattr__ would hide every misspelling from type checkers
+
+        def __getattr__(self, name):
+            if hasattr(type(self), name):  # a property failed: let its own error show
+                return object.__getattribute__(self, name)
+            raise unknown_attribute(self, name, messages.MODULE_SPELLINGS)
+
+
+@contextmanager
+def evaluating(model: Module) -> Iterator[None]:
+    """Run in evaluation mode with no tape, then give each module its own mode back."""
+    modes = {module: module.training for _, module in model.named_modules()}
+    try:
+        model.eval()
+        with no_grad():
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def _is_plain_data(value: Any) -> bool:
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return isinstance(value, int | float | np.generic | array_module(value).ndarray)
+
+
+def _flatten(members: Iterable[tuple[Any, Any]], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, member in members:
+        if isinstance(member, list | tuple | dict):
+            inner = member.items() if isinstance(member, dict) else enumerate(member)
+            yield from _flatten(inner, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", member
+
+
+def _unique(named: Iterable[tuple[str, Any]], kind: type) -> list[tuple[str, Any]]:
+    first: dict[int, tuple[str, Any]] = {}
+    for name, member in named:
+        if isinstance(member, kind):
+            first.setdefault(id(member), (name, member))
+    return list(first.values())

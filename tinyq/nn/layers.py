@@ -1,0 +1,94 @@
+"""Sequential, and the layers that have no weights."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from tinyq.autodiff.tensor import Tensor
+from tinyq.errors import BadTypeError, BadValueError, real_number, whole_number
+from tinyq.module import Module
+from tinyq.seeding import uniform_like
+
+
+class Sequential(Module):
+    """Run modules one after another. They are named by position: "0", "1", ...
+
+    >>> model = tq.nn.Sequential(tq.nn.Linear(3, 2), tq.nn.ReLU())
+    >>> [name for name, _ in model.named_parameters()]
+    ['0.weight', '0.bias']
+    """
+
+    def __init__(self, *modules: Module) -> None:
+        for position, module in enumerate(modules):
+            if not isinstance(module, Module):
+                raise BadTypeError(
+                    f"Sequential takes modules, but argument {position} is {module!r:.60}. "
+                    "Write tq.nn.ReLU() with its brackets, and Sequential(*layers) for a list."
+                )
+        self._modules = list(modules)
+
+    def forward(self, x: Tensor) -> Tensor:
+        for module in self._modules:
+            x = module(x)
+        return x
+
+    def __getitem__(self, index: int | slice) -> Any:
+        chosen = self._modules[index]
+        return Sequential(*chosen) if isinstance(chosen, list) else chosen
+
+    def __iter__(self) -> Iterator[Module]:
+        return iter(self._modules)
+
+    def __len__(self) -> int:
+        return len(self._modules)
+
+    def _members(self) -> Iterable[tuple[str, Any]]:
+        yield from ((str(position), module) for position, module in enumerate(self._modules))
+        yield from ((name, value) for name, value in vars(self).items() if name != "_modules")
+
+
+def flat_layers(model: Module, name: str = "") -> list[tuple[str, Module]]:
+    """The layers of nested Sequentials in the order they run, with their dotted names."""
+    if not isinstance(model, Sequential) or type(model).forward is not Sequential.forward:
+        return [(name, model)]
+    names = (f"{name}.{position}".lstrip(".") for position in range(len(model)))
+    return [layer for pair in zip(model, names, strict=True) for layer in flat_layers(*pair)]
+
+
+class ReLU(Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.relu()
+
+
+class Flatten(Module):
+    """(N, ...) -> (N, features)"""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.reshape(len(x), math.prod(x.shape[1:]))
+
+
+class Unflatten(Module):
+    """(N, ...) -> (N, *shape), as in `Unflatten((1, 28, 28))`."""
+
+    def __init__(self, shape: Sequence[int], *pytorch_sizes: object) -> None:
+        if pytorch_sizes or not isinstance(shape, Sequence):
+            raise BadTypeError("Unflatten takes one sample's shape alone: Unflatten((1, 28, 28)).")
+        self.shape = tuple(whole_number("Each size", size) for size in shape)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.reshape(len(x), *self.shape)
+
+
+class Dropout(Module):
+    """In training, zero each element with probability p, and scale the rest to keep the mean."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = real_number("p", p, 0, 1)
+        if p == 1:
+            raise BadValueError("Dropout with p=1 lets nothing through: choose a p below 1.")
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training or self.p == 0:
+            return x
+        kept = (uniform_like(x.data) >= self.p).astype(x.dtype)
+        return x * Tensor._wrap(kept / (1 - self.p))

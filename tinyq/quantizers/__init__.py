@@ -1,0 +1,23 @@
+"""Quantizers: one file for each method, with its Function and its Module side by side."""
+
+from tinyq.quantizers.base import Quantizer
+from tinyq.quantizers.binary import Binary, sign_ste
+from tinyq.quantizers.bitnet import BitNet
+from tinyq.quantizers.dorefa import DoReFa
+from tinyq.quantizers.dsq import DSQ
+from tinyq.quantizers.encoded import Encoded
+from tinyq.quantizers.lsq import LSQ, lsq
+from tinyq.quantizers.lsq_plus import LSQPlus, lsq_plus
+from tinyq.quantizers.pact import PACT
+from tinyq.quantizers.soft import SoftQuantizer, soft_quantize
+from tinyq.quantizers.ste import STE, floor_ste, round_ste, scale_gradient, straight_through
+from tinyq.quantizers.stochastic import StochasticRounding
+from tinyq.quantizers.ternary import Ternary
+from tinyq.quantizers.zero_point import LearnedZeroPoint, fake_quantize
+
+__all__ = [
+    "DSQ", "LSQ", "PACT", "STE", "Binary", "BitNet", "DoReFa", "Encoded", "LSQPlus",
+    "LearnedZeroPoint", "Quantizer", "SoftQuantizer", "StochasticRounding", "Ternary",
+    "fake_quantize", "floor_ste", "lsq", "lsq_plus", "round_ste", "scale_gradient", "sign_ste",
+    "soft_quantize", "straight_through",
+]  # fmt: skip

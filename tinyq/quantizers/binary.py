@@ -1,0 +1,64 @@
+"""One bit: BinaryConnect (Courbariaux et al., 2015, arXiv 1511.00363), binarized networks
+(arXiv 1602.02830) and, with a scale, XNOR-Net (Rastegari et al., 2016, arXiv 1603.05279)."""
+
+from tinyq.autodiff.function import Function, Gradients
+from tinyq.autodiff.tensor import Tensor, TensorLike
+from tinyq.backend import Array, array_module
+from tinyq.quantizers.base import SMALLEST_SCALE, Quantizer
+from tinyq.quantizers.encoded import Encoded
+
+
+class SignSTE(Function):
+    """forward:   y = +1 where x >= 0, else -1
+    backward:  dy/dx = 1 where |x| <= 1, else 0
+    """
+
+    def forward(self, x: Array) -> Array:
+        self.inside = abs(x) <= 1
+        return array_module(x).sign(x) + (x == 0)
+
+    def backward(self, grad: Array) -> Gradients:
+        return {"x": grad * self.inside}
+
+    def surrogate(self, x: Array) -> Array:
+        return x * self.inside
+
+
+def sign_ste(x: TensorLike) -> Tensor:
+    """Keep only the sign, and let the gradient through where |x| <= 1.
+
+    >>> tq.quantizers.sign_ste([-1.0, -0.0, 0.0, 1.0])
+    Tensor([-1.,  1.,  1.,  1.])
+    """
+    return SignSTE()(x)
+
+
+class Binary(Quantizer):
+    """Two levels, -a and +a. A layer keeps its latent weights in [-1, 1], where they can learn.
+
+    forward:   y = a * sign(x)        a = 1; if scaled, mean|x| of each output channel
+    backward:  dy/dx = a where |x| <= 1, else 0        a is held constant
+
+    >>> tq.quantizers.Binary(scaled=True)(np.array([[0.5, -1.5], [0.25, 0.25]])).numpy().tolist()
+    [[1.0, -1.0], [0.25, 0.25]]
+    """
+
+    bits = 1
+    latent_bounds = (-1.0, 1.0)
+
+    def __init__(self, scaled: bool = False) -> None:
+        self.scaled = scaled
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.scaled:
+            return sign_ste(x) * Tensor._wrap(_channel_magnitude(x.detach().data))
+        return sign_ste(x)
+
+    def to_codes(self, x: Array) -> Encoded:
+        a = _channel_magnitude(x) if self.scaled else x.dtype.type(1)
+        return Encoded(x >= 0, 0, 1, scale=2 * a, offset=-a)
+
+
+def _channel_magnitude(x: Array) -> Array:
+    within_channel = tuple(range(1, x.ndim)) or None
+    return abs(x).mean(axis=within_channel, keepdims=True).clip(SMALLEST_SCALE, None)

@@ -1,0 +1,68 @@
+"""LSQ: learned step size quantization (Esser et al., 2019, arXiv 1902.08153)."""
+
+import math
+
+import numpy as np
+
+from tinyq.autodiff.broadcasting import sum_product
+from tinyq.autodiff.function import Function, Gradients
+from tinyq.autodiff.tensor import Tensor, TensorLike
+from tinyq.backend import Array, array_module
+from tinyq.quantizers.grid import clip_and_round, code_range, with_grid
+from tinyq.quantizers.ste import scale_gradient
+from tinyq.quantizers.uniform import UniformQuantizer, usable_scale
+
+
+class LSQFunction(Function):
+    """Quantize onto a grid whose step is learned.
+
+    forward:   v = x / scale
+               y = scale * round(clip(v, qmin, qmax))
+
+    backward:                dy/dx    dy/dscale
+               below qmin      0      qmin
+               inside          1      round(v) - v
+               above qmax      0      qmax
+    """
+
+    def __init__(self, qmin: int, qmax: int) -> None:
+        self.qmin, self.qmax = qmin, qmax
+
+    def forward(self, x: Array, scale: Array) -> Array:
+        self.v, self.inside, self.codes = clip_and_round(x / scale, self.qmin, self.qmax)
+        self.shape = scale.shape
+        return self.codes * scale
+
+    def backward(self, grad: Array) -> Gradients:
+        dx = grad * self.inside
+        # dy/dscale is the code everywhere, less v where it was inside.
+        dscale = sum_product(grad, self.codes, self.shape) - sum_product(dx, self.v, self.shape)
+        return {"x": dx, "scale": dscale}
+
+    def surrogate(self, x: Array, scale: Array) -> Array:
+        """What backward pretends forward was: rounding is only a fixed error added to v."""
+        error = self.codes - self.v
+        return array_module(x).where(self.inside, x / scale + error, self.codes) * scale
+
+
+def lsq(x: TensorLike, scale: TensorLike, qmin: int, qmax: int) -> Tensor:
+    """Round `x` to a multiple of `scale`, with gradients for both.
+
+    >>> tq.quantizers.lsq([0.26, -0.74], 0.25, -8, 7)
+    Tensor([ 0.25, -0.75])
+    """
+    return LSQFunction(*code_range(qmin, qmax))(*with_grid(x, scale=scale))
+
+
+class LSQ(UniformQuantizer):
+    """A quantizer that learns `.scale`. LSQFunction has the equations."""
+
+    def quantize(self, x: Tensor) -> Tensor:
+        return lsq(x, scale_gradient(self.scale, self._gradient_factor(x)), self.qmin, self.qmax)
+
+    def _start(self, x: Array, batched: bool) -> None:
+        if self.bits > 4:  # here the paper's start would leave most codes unused
+            scale = self._per_scale(np.max, abs(x), batched) / self.qmax
+        else:
+            scale = 2 * self._per_scale(np.mean, abs(x), batched) / math.sqrt(self.qmax)
+        self.scale.assign(usable_scale(scale), reshape=True)

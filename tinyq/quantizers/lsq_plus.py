@@ -1,0 +1,92 @@
+"""LSQ+: LSQ with a learned offset (Bhalgat et al., 2020, arXiv 2004.09576)."""
+
+import numpy as np
+
+from tinyq.autodiff.broadcasting import sum_product, sum_to_shape
+from tinyq.autodiff.function import Function, Gradients
+from tinyq.autodiff.parameter import Parameter
+from tinyq.autodiff.tensor import Tensor, TensorLike
+from tinyq.backend import Array, array_module
+from tinyq.quantizers.grid import clip_and_round, code_range, with_grid
+from tinyq.quantizers.ste import scale_gradient
+from tinyq.quantizers.uniform import UniformQuantizer, usable_scale
+
+
+class LSQPlusFunction(Function):
+    """Quantize onto a grid whose step and position are both learned.
+
+    forward:   v = (x - offset) / scale
+               y = scale * round(clip(v, qmin, qmax)) + offset
+
+    backward:                dy/dx    dy/dscale      dy/doffset
+               below qmin      0      qmin               1
+               inside          1      round(v) - v       0
+               above qmax      0      qmax               1
+    """
+
+    def __init__(self, qmin: int, qmax: int) -> None:
+        self.qmin, self.qmax = qmin, qmax
+
+    def forward(self, x: Array, scale: Array, offset: Array) -> Array:
+        self.v, self.inside, self.codes = clip_and_round((x - offset) / scale, self.qmin, self.qmax)
+        self.scale_shape, self.offset_shape = scale.shape, offset.shape
+        return self.codes * scale + offset
+
+    def backward(self, grad: Array) -> Gradients:
+        dx = grad * self.inside
+        shape = self.scale_shape
+        return {
+            "x": dx,
+            # The code everywhere, less v where it was inside.
+            "scale": sum_product(grad, self.codes, shape) - sum_product(dx, self.v, shape),
+            # What does not reach x was clipped, and moves with the grid.
+            "offset": sum_to_shape(grad - dx, self.offset_shape),
+        }
+
+    def surrogate(self, x: Array, scale: Array, offset: Array) -> Array:
+        """What backward pretends forward was: rounding is only a fixed error added to v."""
+        v = (x - offset) / scale
+        error = self.codes - self.v
+        return array_module(x).where(self.inside, v + error, self.codes) * scale + offset
+
+
+def lsq_plus(x: TensorLike, scale: TensorLike, offset: TensorLike, qmin: int, qmax: int) -> Tensor:
+    """Round `x` to `offset` plus a multiple of `scale`, with gradients for all three.
+
+    >>> tq.quantizers.lsq_plus([-1.0, 0.3, 9.0], 0.5, -0.25, 0, 3)
+    Tensor([-0.25,  0.25,  1.25])
+    """
+    return LSQPlusFunction(*code_range(qmin, qmax))(*with_grid(x, scale=scale, offset=offset))
+
+
+class LSQPlus(UniformQuantizer):
+    """A quantizer that learns `.scale` and `.offset`. LSQPlusFunction has the equations."""
+
+    learns_from_clipping = ("offset",)
+
+    def quantize(self, x: Tensor) -> Tensor:
+        factor = self._gradient_factor(x)
+        scale, offset = scale_gradient(self.scale, factor), scale_gradient(self.offset, factor)
+        return lsq_plus(x, scale, offset, self.qmin, self.qmax)
+
+    def _build(self) -> None:
+        super()._build()
+        self.offset = Parameter(0.0, decay=False)
+
+    def _grid(self) -> dict[str, Array]:
+        return {"scale": self.scale.data, "offset": self.offset.data}
+
+    def _start(self, x: Array, batched: bool) -> None:
+        if batched:
+            self._cover_by("mse", x, batched)
+            return
+        mean, std = self._per_scale(np.mean, x, batched), self._per_scale(np.std, x, batched)
+        scale = usable_scale((abs(mean) + 3 * std) / 2 ** (self.bits - 1))
+        middle_code = (self.qmin + self.qmax + 1) // 2
+        self.scale.assign(scale, reshape=True)
+        self.offset.assign(mean - middle_code * scale, reshape=True)
+
+    def _cover(self, low: Array, high: Array) -> None:
+        scale = usable_scale((high - low) / (self.qmax - self.qmin))
+        self.scale.assign(scale, reshape=True)
+        self.offset.assign(low - self.qmin * scale, reshape=True)

@@ -1,0 +1,63 @@
+"""PACT: a ReLU with a learned ceiling (Choi et al., 2018, arXiv 1805.06085)."""
+
+from tinyq.autodiff.broadcasting import sum_to_shape
+from tinyq.autodiff.function import Function, Gradients
+from tinyq.autodiff.parameter import HostBuffer, Parameter
+from tinyq.autodiff.tensor import Tensor
+from tinyq.backend import Array, array_module
+from tinyq.errors import positive_number
+from tinyq.quantizers.uniform import UniformQuantizer, usable_scale
+
+
+class PACTFunction(Function):
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+
+    def forward(self, x: Array, alpha: Array) -> Array:
+        self.above = x >= alpha
+        self.inside = (x >= 0) & ~self.above
+        self.alpha_shape = alpha.shape
+        scale = alpha / self.steps
+        return array_module(x).rint(x / scale).clip(0, self.steps) * scale
+
+    def backward(self, grad: Array) -> Gradients:
+        return {"x": grad * self.inside, "alpha": sum_to_shape(grad * self.above, self.alpha_shape)}
+
+    def surrogate(self, x: Array, alpha: Array) -> Array:
+        return x * self.inside + alpha * self.above  # clip(x, 0, alpha), with no rounding term
+
+
+class PACT(UniformQuantizer):
+    """Activations from 0 to `.alpha`, which is fitted to the data unless it is given.
+
+    forward:   scale = alpha / (2^bits - 1)
+               y = scale * round(clip(x, 0, alpha) / scale)
+    backward:  dy/dx     = 1 where 0 <= x < alpha, else 0
+               dy/dalpha = 1 where x >= alpha, else 0
+
+    >>> tq.quantizers.PACT(2, alpha=3.0)(np.array([-1.0, 1.2, 7.0])).numpy()
+    array([0., 1., 3.], dtype=float32)
+    """
+
+    learns_from_clipping = ("alpha",)
+
+    def __init__(self, bits: int, alpha: float | None = None, *, learn_alpha: bool = True) -> None:
+        super().__init__(bits, signed=False)
+        self.alpha.requires_grad = learn_alpha
+        self.keeps_alpha = HostBuffer(alpha is not None)
+        if alpha is not None:
+            self.alpha.assign(positive_number("alpha", alpha))
+            self.calibrated.assign(True)
+
+    def quantize(self, x: Tensor) -> Tensor:
+        return PACTFunction(self.qmax)(x, self.alpha)
+
+    def _build(self) -> None:
+        self.alpha = Parameter(1.0, positive=True, decay=False)
+
+    def _grid(self) -> dict[str, Array]:
+        return {"scale": self.alpha.data / self.qmax}
+
+    def _cover(self, low: Array, high: Array) -> None:
+        if not self.keeps_alpha:
+            self.alpha.assign(usable_scale(high))

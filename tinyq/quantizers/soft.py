@@ -1,0 +1,161 @@
+"""The soft quantizer (Agustsson et al., 2017; Mentzer et al., 2018, arXiv 1801.04260)."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from tinyq.autodiff.broadcasting import sum_product
+from tinyq.autodiff.function import Function, Gradients
+from tinyq.autodiff.parameter import HostBuffer, Parameter
+from tinyq.autodiff.tensor import Tensor, TensorLike, as_tensors
+from tinyq.backend import Array, array_module
+from tinyq.errors import BadValueError, positive_number, whole_number
+from tinyq.quantizers.base import SMALLEST_SCALE, Quantizer
+from tinyq.quantizers.encoded import Encoded
+from tinyq.quantizers.grid import require_above_zero
+
+
+class SoftQuantizeFunction(Function):
+    """Let every center c attract x, the near ones most.
+
+    forward:   p = softmax(-sigma * (x - c)^2)        over the centers
+               m = sum(p * c)
+               y = the nearest center if hard, else m
+
+    backward:  dm/dx     = 2 sigma sum(p (c - m)^2)
+               dm/dc     = p (1 + 2 sigma (x - c)(c - m))
+               dm/dsigma = -sum(p (c - m)(x - c)^2)
+    """
+
+    def __init__(self, hard: bool) -> None:
+        self.hard = hard
+
+    def forward(self, x: Array, centers: Array, sigma: Array) -> Array:
+        self.x, self.centers, self.sigma = x, centers, sigma
+        self.nearest = centers.take(nearest_codes(x, centers))
+        if self.hard:
+            return array_module(x).where(x == x, self.nearest, x)  # a NaN stays one
+        return self.surrogate(x, centers, sigma)
+
+    def backward(self, grad: Array) -> Gradients:
+        x, sigma = self.x, self.sigma
+        c, p, m = self.soften(x, self.centers, sigma)
+        pull = p * (c - m)
+        gradients = {"x": grad * 2 * sigma * (pull * (c - m)).sum(axis=0)}
+        if self.needs_grad("centers"):
+            dm_dc = p + 2 * sigma * pull * (x - c)
+            gradients["centers"] = dm_dc.reshape(len(c), -1) @ grad.reshape(-1)
+        if self.needs_grad("sigma"):
+            dm_dsigma = -(pull * (x - c) ** 2).sum(axis=0)
+            gradients["sigma"] = sum_product(grad, dm_dsigma, ()).reshape(sigma.shape)
+        return gradients
+
+    def surrogate(self, x: Array, centers: Array, sigma: Array) -> Array:
+        return self.soften(x, centers, sigma)[2]
+
+    def soften(self, x: Array, centers: Array, sigma: Array) -> tuple[Array, Array, Array]:
+        """Return c, p and m. The centers lie along a new first axis, where sums are fastest."""
+        c = centers.reshape(-1, *[1] * x.ndim)
+        # Softmax ignores a shift, so measure from the nearest center n. Then nothing overflows:
+        # (x - n)^2 - (x - c)^2 = (c - n)(2x - n - c), which is never above zero.
+        logits = sigma.reshape(()) * (c - self.nearest) * (2 * x - self.nearest - c)
+        p = array_module(x).exp(logits.clip(-40, None))  # below that, only slow subnormals
+        p /= p.sum(axis=0)
+        return c, p, (p * c).sum(axis=0)
+
+
+def nearest_codes(x: Array, centers: Array) -> Array:
+    """The index of the nearest center, the first on a tie: argmin, without its slow inner loop."""
+    x = x.clip(centers.min(), centers.max())  # from far away, all centers would look alike
+    distances = abs(x - centers.reshape(-1, *[1] * x.ndim))
+    shortest = distances.min(axis=0)
+    not_found = distances[0] > shortest
+    codes = not_found.astype(np.int32)
+    for distance in distances[1:-1]:
+        not_found &= distance > shortest
+        codes += not_found
+    return codes
+
+
+def soft_quantize(
+    x: TensorLike, centers: TensorLike, sigma: TensorLike = 1.0, hard: bool = True
+) -> Tensor:
+    """Move `x` to its nearest center, or with `hard=False` toward it. A larger sigma is harder.
+
+    >>> tq.quantizers.soft_quantize([0.2, -3.0], [-1.0, 1.0])
+    Tensor([ 1., -1.])
+    """
+    x, centers, sigma = as_tensors((x, centers, sigma))
+    _require_centers(centers)
+    if sigma.data.size != 1 or sigma.ndim > x.ndim:
+        raise BadValueError(f"sigma must be one number, not an array of shape {sigma.shape}.")
+    require_above_zero("sigma", sigma)
+    return SoftQuantizeFunction(hard)(x, centers, sigma)
+
+
+class SoftQuantizer(Quantizer):
+    """A quantizer that learns `.centers`. SoftQuantizeFunction has the equations.
+
+    centers:  a list, or a count to fit from the data.
+    sigma:    None follows 1 / spacing^2 as the centers move. Set `.sigma` between steps to anneal.
+    hard:     whether training sees the nearest center or the soft mean. Evaluation is always hard.
+    """
+
+    def __init__(
+        self,
+        centers: int | Sequence[float] | Array,
+        sigma: float | None = None,
+        *,
+        hard: bool = True,
+        learn_centers: bool = True,
+    ) -> None:
+        if isinstance(centers, Integral):
+            centers = np.linspace(-1, 1, whole_number("centers", centers, 2, 4096))
+        else:
+            self.calibrated.assign(True)
+        self.centers = Parameter(Tensor(centers, dtype=np.float32), decay=False)
+        _require_centers(self.centers)
+        self.centers.requires_grad = learn_centers
+        self.keeps_centers = HostBuffer(bool(self.calibrated))
+        self.fixed_sigma = HostBuffer(0)  # 0 means that it follows the spacing
+        self.sigma, self.hard, self.bits = sigma, hard, (len(self.centers) - 1).bit_length()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return soft_quantize(x, self.centers, self._sigma(), self.hard or not self.training)
+
+    @property
+    def sigma(self) -> float:
+        return self._sigma().item()
+
+    @sigma.setter
+    def sigma(self, sigma: float | None) -> None:
+        self.fixed_sigma.assign(0 if sigma is None else positive_number("sigma", sigma))
+
+    def _sigma(self) -> Tensor:
+        if self.fixed_sigma:
+            return as_tensors((self.centers, self.fixed_sigma.item()))[1]
+        return Tensor._wrap(1 / self._spacing() ** 2)
+
+    def _spacing(self) -> Array:
+        centers = self.centers.detach().data
+        return ((centers.max() - centers.min()) / (len(centers) - 1)).clip(SMALLEST_SCALE, None)
+
+    def fit(self, x: Array, batched: bool) -> None:
+        """Space the centers evenly over the bulk of the data."""
+        if not self.keeps_centers:
+            low, high = np.percentile(x, [0.5, 99.5])
+            self.centers.assign(np.linspace(low, max(high, low + 2**-7), len(self.centers)))
+
+    def to_codes(self, x: Array) -> Encoded:
+        centers = self.centers.data.astype(np.result_type(x.dtype, self.centers.dtype))
+        return Encoded(nearest_codes(x, centers), 0, len(centers) - 1, centers=centers)
+
+    def _settings(self) -> dict[str, Any]:
+        return {"centers": len(self.centers), "hard": self.hard}
+
+
+def _require_centers(centers: Tensor) -> None:
+    if centers.ndim != 1 or len(centers) < 2:
+        raise BadValueError(f"centers must be a list of two or more, not of shape {centers.shape}.")

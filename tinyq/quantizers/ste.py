@@ -1,0 +1,118 @@
+"""The straight-through estimator (Bengio et al., 2013).
+
+A staircase has a true gradient of zero. Forward climbs the stairs, and backward pretends that
+they were a ramp. Each op's `surrogate` is that ramp.
+"""
+
+from tinyq.autodiff.function import Function, Gradients
+from tinyq.autodiff.parameter import Buffer
+from tinyq.autodiff.tensor import Tensor, TensorLike
+from tinyq.backend import Array, array_module
+from tinyq.errors import BadValueError, real_number
+from tinyq.quantizers.uniform import UniformQuantizer
+
+
+class RoundSTE(Function):
+    """forward:  y = round(x), ties to even         backward:  dy/dx = 1"""
+
+    def forward(self, x: Array) -> Array:
+        return array_module(x).rint(x)
+
+    def backward(self, grad: Array) -> Gradients:
+        return {"x": grad}
+
+    def surrogate(self, x: Array) -> Array:
+        return x
+
+
+class FloorSTE(RoundSTE):
+    """forward:  y = floor(x)                       backward:  dy/dx = 1"""
+
+    def forward(self, x: Array) -> Array:
+        return array_module(x).floor(x)
+
+
+class StraightThrough(Function):
+    """forward:  y = value                          backward:  dy/dgradient = 1"""
+
+    def forward(self, value: Array, gradient: Array) -> Array:
+        if value.shape != gradient.shape:
+            raise BadValueError(f"value has shape {value.shape}, and gradient {gradient.shape}.")
+        return value
+
+    def backward(self, grad: Array) -> Gradients:
+        return {"value": array_module(grad).zeros_like(grad), "gradient": grad}
+
+    def surrogate(self, value: Array, gradient: Array) -> Array:
+        return gradient
+
+
+class ScaleGradient(Function):
+    """forward:  y = x                              backward:  dy/dx = factor"""
+
+    def __init__(self, factor: float) -> None:
+        self.factor = real_number("factor", factor, low=float("-inf"))
+
+    def forward(self, x: Array) -> Array:
+        return x
+
+    def backward(self, grad: Array) -> Gradients:
+        return {"x": grad * self.factor}
+
+    def surrogate(self, x: Array) -> Array:
+        return x * self.factor
+
+
+def round_ste(x: TensorLike) -> Tensor:
+    """Round, and let the gradient through unchanged.
+
+    >>> tq.quantizers.round_ste([0.5, 1.5, 2.5, -2.5])
+    Tensor([ 0.,  2.,  2., -2.])
+    """
+    return RoundSTE()(x)
+
+
+def floor_ste(x: TensorLike) -> Tensor:
+    """Round down, and let the gradient through unchanged."""
+    return FloorSTE()(x)
+
+
+def straight_through(*, value: TensorLike, gradient: TensorLike) -> Tensor:
+    """Give `value` in the forward pass, and send the backward pass to `gradient`."""
+    return StraightThrough()(value, gradient)
+
+
+def scale_gradient(x: TensorLike, factor: float) -> Tensor:
+    """Leave `x` as it is, and multiply its gradient by `factor`."""
+    return ScaleGradient(factor)(x)
+
+
+class STE(UniformQuantizer):
+    """Round onto a grid that follows the range of the data, and learns nothing.
+
+    forward:   y = scale * clip(round(x / scale), qmin, qmax)
+    backward:  dy/dx = 1 where the code was not clipped, else 0
+
+    In training, `scale` just covers the weights, or a moving average of the batches' ranges.
+
+    >>> tq.quantizers.STE(2, signed=False)(np.array([0.0, 0.9, 3.0]))
+    Tensor([0., 1., 3.])
+    """
+
+    def quantize(self, x: Tensor) -> Tensor:
+        if self.training:
+            self._follow(x.detach().data)
+        return self._round(x / self.scale).clip(self.qmin, self.qmax) * self.scale
+
+    def _round(self, v: Tensor) -> Tensor:
+        return round_ste(v)
+
+    def _follow(self, x: Array) -> None:
+        needed = self._covering_scale(*self._range(x, bool(self.batched)))
+        self.scale.assign(0.9 * self.scale.data + 0.1 * needed if self.batched else needed)
+
+    def _build(self) -> None:
+        self.scale = Buffer(1.0)
+
+    def _start(self, x: Array, batched: bool) -> None:
+        self._cover(*self._range(x, batched))

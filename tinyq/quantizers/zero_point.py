@@ -1,0 +1,105 @@
+"""A learned zero point: the grid moves by whole codes, so 0.0 always has a code of its own."""
+
+import numpy as np
+
+from tinyq.autodiff.broadcasting import sum_product, sum_to_shape
+from tinyq.autodiff.function import Function, Gradients
+from tinyq.autodiff.parameter import Parameter
+from tinyq.autodiff.tensor import Tensor, TensorLike
+from tinyq.backend import Array, array_module
+from tinyq.quantizers.grid import code_range, with_grid
+from tinyq.quantizers.ste import scale_gradient
+from tinyq.quantizers.uniform import UniformQuantizer, usable_scale
+
+
+class FakeQuantizeFunction(Function):
+    """PyTorch's learnable fake quantization.
+
+    forward:   v = x / scale
+               z = clip(round(zero_point), qmin, qmax)
+               k = round(v) + z
+               y = scale * (clip(k, qmin, qmax) - z)
+
+    backward:                  dy/dx    dy/dscale      dy/dzero_point
+               k below qmin      0      qmin - z          -scale
+               k inside          1      round(v) - v        0
+               k above qmax      0      qmax - z          -scale
+
+    "Inside" looks at the rounded code, so it reaches half a step further than it does in LSQ+.
+    """
+
+    def __init__(self, qmin: int, qmax: int) -> None:
+        self.qmin, self.qmax = qmin, qmax
+
+    def forward(self, x: Array, scale: Array, zero_point: Array) -> Array:
+        xp = array_module(x)
+        z = xp.rint(zero_point).clip(self.qmin, self.qmax)
+        reach = (
+            self.qmax - self.qmin + 1
+        )  # clipped whatever z is; keeps an infinity out of backward
+        self.v = (x / scale).clip(-reach, reach)
+        k = xp.rint(self.v) + z
+        codes = k.clip(self.qmin, self.qmax)
+        self.inside, self.steps = codes == k, codes - z
+        self.scale, self.zero_point = scale, zero_point
+        return self.steps * scale
+
+    def backward(self, grad: Array) -> Gradients:
+        dx = grad * self.inside
+        shape = self.scale.shape
+        return {
+            "x": dx,
+            "scale": sum_product(grad, self.steps, shape) - sum_product(dx, self.v, shape),
+            "zero_point": sum_to_shape((grad - dx) * -self.scale, self.zero_point.shape),
+        }
+
+    def surrogate(self, x: Array, scale: Array, zero_point: Array) -> Array:
+        """Both roundings are fixed errors. A clipped code stays put while z moves under it."""
+        inside = x / scale + (self.steps - self.v)
+        outside = self.steps - (zero_point - self.zero_point)
+        return array_module(x).where(self.inside, inside, outside) * scale
+
+
+def fake_quantize(
+    x: TensorLike, scale: TensorLike, zero_point: TensorLike, qmin: int, qmax: int
+) -> Tensor:
+    """Round `x` to a multiple of `scale`, on a grid where the code `zero_point` means 0.
+
+    >>> tq.quantizers.fake_quantize([-5.0, 0.5, 5.0], 1, 1, 0, 3)
+    Tensor([-1.,  0.,  2.])
+    """
+    tensors = with_grid(x, scale=scale, zero_point=zero_point)
+    return FakeQuantizeFunction(*code_range(qmin, qmax))(*tensors)
+
+
+class LearnedZeroPoint(UniformQuantizer):
+    """A quantizer that learns `.scale` and `.zero_point`. FakeQuantizeFunction has the equations."""
+
+    learns_from_clipping = ("zero_point",)
+
+    def __init__(
+        self,
+        bits: int,
+        *,
+        signed: bool = False,
+        axis: int | None = None,
+        narrow: bool = False,
+        group_size: int | None = None,
+    ) -> None:
+        super().__init__(bits, signed=signed, axis=axis, narrow=narrow, group_size=group_size)
+        self.zero_point = Parameter(0.0, decay=False)
+
+    def quantize(self, x: Tensor) -> Tensor:
+        factor = self._gradient_factor(x)
+        scale, zero = scale_gradient(self.scale, factor), scale_gradient(self.zero_point, factor)
+        return fake_quantize(x, scale, zero, self.qmin, self.qmax)
+
+    def _grid(self) -> dict[str, Array]:
+        z = self.zero_point.data.round().clip(self.qmin, self.qmax)
+        return {"scale": self.scale.data, "zero_point": z}
+
+    def _cover(self, low: Array, high: Array) -> None:
+        low, high = np.minimum(low, 0), np.maximum(high, 0)  # the grid must hold 0
+        scale = usable_scale((high - low) / (self.qmax - self.qmin))
+        self.scale.assign(scale, reshape=True)
+        self.zero_point.assign(self.qmin - low / scale, reshape=True)

@@ -1,0 +1,1 @@
+"""Tools around a model: checkpoints, diagnose, summary, plots and the gradient suite."""

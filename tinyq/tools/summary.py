@@ -1,0 +1,165 @@
+"""summary: what quantization did to each layer."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinyq.autodiff.differences import repeatably
+from tinyq.autodiff.parameter import HostBuffer
+from tinyq.autodiff.tensor import Tensor, TensorLike
+from tinyq.backend import Array
+from tinyq.errors import BadTypeError
+from tinyq.module import Module, evaluating
+from tinyq.nn.quant_linear import quantized_layers
+from tinyq.quantizers import Encoded, Quantizer
+from tinyq.table import Table, Tabular
+
+
+class Row(NamedTuple):
+    name: str
+    quantizer: str
+    bits: int | None = None
+    used: int | None = None  # levels
+    levels: int | None = None
+    clipped: float | None = None  # the share beyond the grid's ends
+    snr: float | None = None  # in dB
+    packed_bytes: int | None = None
+    float_bytes: int | None = None
+
+
+class Summary(Tabular):
+    def __init__(self, rows: list[Row], footer: str) -> None:
+        self.rows, self._footer = rows, footer
+
+    def _table(self) -> Table:
+        header = (
+            "layer",
+            "quantizer",
+            "bits",
+            "levels used",
+            "clipped",
+            "SNR dB",
+            "packed",
+            "float32",
+        )
+        forms = ("{}", "{}", "{}", "{}", "{:.1%}", "{:.1f}", "{:,} B", "{:,} B")
+        rows = []
+        for row in self.rows:
+            cells = (*row[:3], row.levels and f"{row.used} of {row.levels}", *row[5:])
+            rows.append(
+                ["-" if c is None else f.format(c) for f, c in zip(forms, cells, strict=True)]
+            )
+        return Table(header, rows, self._footer)
+
+
+def summary(model: Module, inputs: TensorLike = None) -> Summary:
+    """Tabulate each layer's weights and, given `inputs`, its activations. No state changes.
+
+    >>> layer = tq.nn.QuantLinear(4, 1, bits=2)
+    >>> layer.weight.assign([[-1.0, 0.1, 0.4, 2.0]])
+    >>> layer.weight_quantizer.scale.assign([[0.5]])
+    >>> tq.summary(layer).rows[0][:6]
+    ('weight', 'LSQ', 2, 3, 4, 0.25)
+    """
+    if not isinstance(model, Module):
+        raise BadTypeError(
+            f"summary takes a model, such as result.model, not {type(model).__name__}."
+        )
+    layers, activations = quantized_layers(model), _activation_quantizers(model)
+    with repeatably(), evaluating(model):
+        with _recording(list(activations.values())) as seen:
+            if inputs is not None:
+                model(inputs)
+        rows = []
+        for name, module in model.named_modules():
+            weight, label = vars(module).get("weight"), f"{name}.weight".lstrip(".")
+            if name in layers:
+                rows.append(_measured(label, layers[name].weight_quantizer, layers[name].weight))
+            elif name in activations and seen[module]:
+                rows.append(_measured(name, activations[name], seen[module][0]))
+            elif name in activations:
+                rows.append(Row(name, type(module).__name__, getattr(module, "bits", None)))
+            elif isinstance(weight, Tensor) and weight.ndim > 1:
+                size = 4 * weight.data.size
+                rows.append(Row(label, "none", 32, packed_bytes=size, float_bytes=size))
+    packed, floats = model_bytes(model)
+    notes = [f"Whole model: {packed:,} B packed, {floats:,} B as float32."]
+    if layers:
+        notes.append(
+            "`.weight` stays float so that it can learn; `.weight_codes()` gives the integers."
+        )
+    if activations and inputs is None:
+        notes.append("To measure the activations too, pass inputs.")
+    return Summary(rows, "\n".join(notes))
+
+
+def model_bytes(model: Module) -> tuple[int, int]:
+    """The size with quantized weights packed, and the size of the same model in plain float32."""
+    grids = {
+        t for _, m in model.named_modules() if isinstance(m, Quantizer) for t in m._state().values()
+    }
+    stored = {t for t in model._state().values() if not isinstance(t, HostBuffer)} - grids
+    codes = {
+        layer.weight: layer.weight_quantizer.encode(layer.weight).nbytes
+        for layer in quantized_layers(model).values()
+    }
+    return sum(codes.get(t, 4 * t.data.size) for t in stored), sum(4 * t.data.size for t in stored)
+
+
+def widths(model: Module) -> str:
+    """Such as "W4 A4": the bits of the weights, and of the activations."""
+    layers = quantized_layers(model).values()
+    weights = {layer.weight_quantizer.encode(layer.weight).bits for layer in layers}
+    activations = {getattr(q, "bits", "?") for q in _activation_quantizers(model).values()}
+    parts = ["/".join(sorted(map(str, found))) or "32" for found in (weights, activations)]
+    return f"W{parts[0]} A{parts[1]}"
+
+
+def clipped_share(x: Array, encoded: Encoded) -> float:
+    if encoded.centers is None:
+        low, high = encoded.dequantize(encoded.qmin), encoded.dequantize(encoded.qmax)
+    else:
+        low, high = encoded.centers.min(), encoded.centers.max()
+    slack = 1e-6 * (high - low)  # a grid that just covers its data clips nothing
+    return float(((x < low - slack) | (x > high + slack)).mean())
+
+
+def _measured(name: str, quantizer: Quantizer, tensor: Tensor) -> Row:
+    x, encoded = tensor.numpy().astype(np.float64), quantizer.encode(tensor)
+    signal, noise = np.sum(x**2), np.sum((x - encoded.dequantize()) ** 2)
+    with np.errstate(divide="ignore"):
+        snr = float(10 * np.log10(signal / noise)) if noise else math.inf
+    used, levels = len(np.unique(encoded.codes)), encoded.qmax - encoded.qmin + 1
+    sizes = () if quantizer.batched else (encoded.nbytes, 4 * x.size)
+    kind, clipped = type(quantizer).__name__, clipped_share(x, encoded)
+    return Row(name, kind, encoded.bits, used, levels, clipped, snr, *sizes)
+
+
+def _activation_quantizers(model: Module) -> dict[str, Quantizer]:
+    """All that no built-in layer owns. Those of a custom layer's weights are among them."""
+    owned = [layer.weight_quantizer for layer in quantized_layers(model).values()]
+    return {n: m for n, m in model.named_modules() if isinstance(m, Quantizer) and m not in owned}
+
+
+@contextmanager
+def _recording(modules: list[Any]) -> Iterator[dict[Module, list[Tensor]]]:
+    """Note what each module is called with, wherever in a custom model that happens."""
+    seen: dict[Module, list[Tensor]] = {module: [] for module in modules}
+
+    def spy_on(module: Any) -> None:
+        def forward(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+            seen[module].append(x)
+            return type(module).forward(module, x, *args, **kwargs)
+
+        module.forward = forward
+
+    for module in modules:
+        spy_on(module)
+    try:
+        yield seen
+    finally:
+        for module in modules:
+            del module.forward

@@ -1,0 +1,1 @@
+"""train_mnist, its recipes, and the experiments built on it."""

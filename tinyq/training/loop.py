@@ -1,0 +1,54 @@
+"""The training loop. It is short, and written to be copied."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from tinyq import nn, optim, quantizers
+from tinyq.autodiff.context import no_grad
+from tinyq.autodiff.tensor import Tensor
+from tinyq.backend import Array
+from tinyq.training.batches import as_inputs
+
+LABEL_SMOOTHING = 0.1
+SCALE_RATE = 5  # Adam steps a scale's logarithm, which can take a higher rate than a weight
+EVALUATION_BATCH = 250  # small enough that a convolution's patches take little memory
+
+
+def train_epoch(
+    model: nn.Module,
+    batches: Iterable[tuple[Array, Array]],
+    optimizer: optim.Adam,
+    schedule: optim.CosineAnnealingLR,
+) -> Iterator[tuple[Array, Tensor]]:
+    """Take one step on each batch. Yields its inputs and loss before any weight changes."""
+    model.train()
+    for inputs, labels in batches:
+        loss = nn.cross_entropy(model(inputs), labels, LABEL_SMOOTHING)
+        yield inputs, loss
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+
+
+def accuracy(model: nn.Module, images: Array, labels: Array) -> float:
+    model.eval()
+    correct = 0
+    with no_grad():
+        for start in range(0, len(images), EVALUATION_BATCH):
+            batch = slice(start, start + EVALUATION_BATCH)
+            correct += (model(as_inputs(images[batch])).data.argmax(axis=1) == labels[batch]).sum()
+    return int(correct) / len(images)
+
+
+def parameter_groups(model: nn.Module, lr: float) -> list[dict[str, Any]]:
+    """Give each parameter of a calibrated model a rate that suits its units."""
+    rates = {p: lr * SCALE_RATE if p.positive else lr for p in model.parameters()}
+    for _, module in model.named_modules():
+        if isinstance(module, quantizers.SoftQuantizer):  # or one step could swap two centers
+            centers = module.centers.numpy()
+            rates[module.centers] = lr * SCALE_RATE * float(centers.max() - centers.min())
+    return [
+        {"params": [p for p in rates if rates[p] == rate], "lr": rate}
+        for rate in dict.fromkeys(rates.values())
+    ]

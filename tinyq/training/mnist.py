@@ -1,0 +1,128 @@
+"""train_mnist: from arguments to a trained model. The loop itself is in loop.py."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from tinyq import nn
+from tinyq.autodiff.context import context, no_grad
+from tinyq.backend import get_backend, to_backend, using_backend
+from tinyq.data import Dataset, load, mnist
+from tinyq.errors import BadValueError, StateError, one_of, positive_number, whole_number
+from tinyq.files import PathLike
+from tinyq.seeding import manual_seed, rewinding
+from tinyq.tools.summary import widths
+from tinyq.training import models
+from tinyq.training.batches import Batches
+from tinyq.training.recipes import Recipe, Scheme
+from tinyq.training.result import Result
+from tinyq.training.run import Run, Split
+
+MODELS = {"mlp": models.mlp, "cnn": models.cnn}
+
+
+def train_mnist(
+    quantizer: str | Recipe = "lsq+",
+    bits: int = 4,
+    *,
+    act_bits: int | None = None,
+    hidden: Sequence[int] = (256, 128),
+    model: nn.Module | str | None = None,
+    epochs: int = 10,
+    batch_size: int = 128,
+    lr: float = 3e-3,
+    seed: int = 0,
+    data: Dataset | PathLike | None = None,
+    train_size: int | None = None,
+    validation: int = 0,
+    augment: bool = True,
+    track_codes: bool = False,
+    backend: str | None = None,
+    progress: bool = True,
+) -> Result:
+    """Train a quantized network on MNIST with Adam, a cosine schedule and label smoothing.
+
+    quantizer:    a Recipe, or the name of one.
+    bits:         the width of the weights. 1 trains a binary network.
+    act_bits:     the width of the hidden activations; by default, bits.
+    hidden:       the sizes of the hidden linear layers.
+    model:        "mlp", "cnn", or your own module, which is fed (N, 28, 28) and trained in place.
+    epochs:       passes over the training images.
+    batch_size:   images in each step.
+    lr:           Adam's rate at the first step.
+    seed:         the same seed gives the same result.
+    data:         a Dataset or a path for tq.data.load, in place of MNIST.
+    train_size:   how many training images to use; by default, all.
+    validation:   how many training images to hold out, for tuning.
+    augment:      shift each training image by up to one pixel, at random.
+    track_codes:  count the weights that change code and that oscillate, in the history.
+    backend:      "numpy" or "cupy".
+    progress:     show a bar, and a line for each epoch.
+
+    >>> result = tq.train_mnist(bits=2, epochs=1, train_size=5000, progress=False)
+    >>> result.accuracy > 0.8
+    True
+    """
+    scheme, sizes = Scheme(quantizer, bits, act_bits), _layer_sizes(hidden)
+    epochs, batch_size = whole_number("epochs", epochs), whole_number("batch_size", batch_size)
+    lr, seed = positive_number("lr", lr), whole_number("seed", seed, 0)
+    if not context.recording:
+        raise StateError("train_mnist needs the tape: call it outside tq.no_grad().")
+    if not isinstance(model, nn.Module):
+        model = one_of(
+            "model, if it is no tq.nn.Module,", "mlp" if model is None else model, MODELS
+        )
+    elif (quantizer, bits, act_bits, sizes) != ("lsq+", 4, None, [256, 128]):
+        warnings.warn(
+            "Your own model is trained as it is: quantizer, bits, act_bits and hidden have no "
+            "effect. To quantize a float model, call tq.quantize first.",
+            stacklevel=2,
+        )
+    if backend is None:
+        backend = model._backend() if isinstance(model, nn.Module) else get_backend()
+
+    # Overflow needs no warning, since a loss that is not finite is reported with its source.
+    with using_backend(backend), rewinding(), np.errstate(all="ignore"):
+        dataset = as_dataset(data)
+        train, held_out, test = _splits(dataset, train_size, validation, backend)
+        manual_seed(seed)
+        name = scheme.recipe.name if isinstance(model, str) else "your model"
+        if isinstance(model, str):
+            model = MODELS[model](scheme, sizes, dataset.classes)
+        batches = Batches(*train, batch_size, augment)
+        _calibrate(model.to(backend), batches, dataset.classes)
+        run = Run(model, batches, held_out, test, progress)
+        return run.train(epochs, lr, track_codes, f"{name}, {widths(model)}")
+
+
+def as_dataset(data: Dataset | PathLike | None) -> Dataset:
+    return mnist() if data is None else data if isinstance(data, Dataset) else load(data)
+
+
+def _layer_sizes(hidden: Sequence[int]) -> list[int]:
+    if not isinstance(hidden, Iterable) or isinstance(hidden, str):
+        raise BadValueError(f"hidden must list sizes, as (256, 128) or (64,) do, not {hidden!r}.")
+    return [whole_number("Each size in hidden", size) for size in hidden]
+
+
+def _splits(dataset: Dataset, train_size: int | None, validation: int, backend: str) -> list[Split]:
+    """Upload the training, validation and test images, once."""
+    count = len(dataset.train_labels)
+    available = count - whole_number("validation", validation, 0, count - 1)
+    size = available if train_size is None else whole_number("train_size", train_size, 1, available)
+    # Shuffled, since a set may be sorted by class; fixed, so that every seed sees the same images.
+    order = np.random.default_rng(0).permutation(count)
+    chosen = (slice(None) if size == count else order[:size], order[available:])
+    pairs = [(dataset.train_images[rows], dataset.train_labels[rows]) for rows in chosen]
+    pairs.append((dataset.test_images, dataset.test_labels))
+    return [Split(to_backend(x, backend), to_backend(y, backend)) for x, y in pairs]
+
+
+def _calibrate(model: nn.Module, batches: Batches, classes: int) -> None:
+    """Show the model one batch, so that its grids exist before their rates are chosen."""
+    inputs, _ = next(iter(batches))
+    with no_grad():
+        shape = model.train()(inputs).shape
+    if len(shape) != 2 or shape[1] < classes:
+        raise BadValueError(f"The model gives shape {shape}, and the labels need (N, {classes}).")

@@ -1,0 +1,133 @@
+"""Recipes: which quantizer the weights get, and which the activations."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import TypeAlias
+
+from tinyq import quantizers as q
+from tinyq.errors import BadTypeError, BadValueError, one_of, whole_number
+
+Factory: TypeAlias = Callable[[int], q.Quantizer | None]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Two functions from bits to a new Quantizer, or to None for floats.
+
+    name:        what tables and plots call it.
+    batch_norm:  put BatchNorm after each hidden layer, as grids of a fixed size need.
+    bits:        the widths that it works at.
+
+    >>> grouped = tq.Recipe(
+    ...     weights=lambda bits: tq.quantizers.LSQ(bits, group_size=16),
+    ...     activations=lambda bits: tq.quantizers.LSQ(bits, signed=False),
+    ... )
+    """
+
+    weights: Factory
+    activations: Factory
+    _: KW_ONLY
+    name: str = "custom"
+    batch_norm: bool = False
+    bits: range = range(1, 17)
+
+    def __post_init__(self) -> None:
+        for factory in (self.weights, self.activations):
+            if not callable(factory) or isinstance(factory, q.Quantizer):
+                raise BadTypeError(
+                    "A Recipe takes functions, since each layer needs a quantizer of its own: "
+                    "tq.Recipe(lambda bits: LSQ(bits, axis=0), lambda bits: LSQ(bits, signed=False))."
+                )
+
+
+def _floats(bits: int) -> None:
+    return None
+
+
+def _unsigned(method: Callable[..., q.Quantizer]) -> Factory:
+    return partial(method, signed=False)
+
+
+def _per_channel(method: Callable[..., q.Quantizer]) -> Factory:
+    return partial(method, axis=0)
+
+
+def _sign_or_lsq_plus(bits: int) -> q.Quantizer:
+    return q.Binary() if bits == 1 else q.LSQPlus(bits, signed=False)
+
+
+def _unit_range(bits: int) -> q.Quantizer:
+    return q.PACT(bits, alpha=1.0, learn_alpha=False)
+
+
+def _named(
+    name: str,
+    weights: Factory,
+    activations: Factory,
+    low: int = 2,
+    high: int = 8,
+    norm: bool = False,
+) -> tuple[str, Recipe]:
+    return name, Recipe(weights, activations, name=name, batch_norm=norm, bits=range(low, high + 1))
+
+
+RECIPES = dict(
+    [
+        _named("none", _floats, _floats, 1, 32),
+        _named("ste", _per_channel(q.STE), _unsigned(q.STE)),
+        _named("lsq", _per_channel(q.LSQ), _unsigned(q.LSQ)),
+        _named("lsq+", _per_channel(q.LSQ), _unsigned(q.LSQPlus)),
+        _named("zero-point", _per_channel(q.LearnedZeroPoint), q.LearnedZeroPoint),
+        _named("soft", lambda bits: q.SoftQuantizer(2**bits), _unsigned(q.LSQPlus), high=4),
+        _named("pact", _per_channel(q.LSQ), q.PACT),
+        _named("dorefa", q.DoReFa, _unit_range, low=1, norm=True),
+        _named("dsq", _per_channel(q.DSQ), _unsigned(q.DSQ)),
+        _named("stochastic", _per_channel(q.StochasticRounding), _unsigned(q.StochasticRounding)),
+        # These three fix the width of their weights, so `bits` sets only the activations'.
+        _named("binary", lambda _: q.Binary(scaled=True), _sign_or_lsq_plus, low=1, norm=True),
+        _named("ternary", lambda _: q.Ternary(), _unsigned(q.LSQPlus), low=1),
+        _named("bitnet", lambda _: q.BitNet(), _unsigned(q.STE), low=1),
+    ]
+)
+
+
+def find_recipe(quantizer: str | Recipe, bits: int) -> Recipe:
+    """Look a name up. The default recipe has no 1-bit grid, and hands that width to "binary"."""
+    if isinstance(quantizer, Recipe):
+        return quantizer
+    name = one_of("quantizer, if it is no tq.Recipe,", quantizer, RECIPES)
+    return RECIPES["binary" if name == "lsq+" and bits == 1 else name]
+
+
+class Scheme:
+    """A recipe at chosen widths. It makes the quantizers of one model."""
+
+    def __init__(self, quantizer: str | Recipe, bits: int, act_bits: int | None = None) -> None:
+        self.recipe = recipe = find_recipe(quantizer, bits)
+        if bits == 1 and 1 not in recipe.bits:
+            raise BadValueError(
+                f"{recipe.name!r} takes {recipe.bits[0]} to {recipe.bits[-1]} bits. "
+                'For 1 bit, write quantizer="binary".'
+            )
+        self.bits = whole_number(
+            f"For {recipe.name!r}, bits", bits, recipe.bits[0], recipe.bits[-1]
+        )
+        most = max(recipe.bits[-1], 8)
+        self.act_bits = (
+            self.bits if act_bits is None else whole_number("act_bits", act_bits, 1, most)
+        )
+
+    def for_weights(self) -> q.Quantizer | None:
+        return _checked("weights", self.recipe.weights(self.bits))
+
+    def for_activations(self) -> q.Quantizer | None:
+        return _checked("activations", self.recipe.activations(self.act_bits))
+
+
+def _checked(role: str, made: object) -> q.Quantizer | None:
+    if made is None or isinstance(made, q.Quantizer):
+        return made
+    raise BadTypeError(
+        f"A Recipe's {role} must return a tq.quantizers.Quantizer, not {made!r:.60}."
+    )

@@ -1,0 +1,61 @@
+"""What train_mnist returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from tinyq.module import Module
+from tinyq.table import Table, Tabular
+from tinyq.tools.summary import model_bytes
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """One entry of `result.history`."""
+
+    epoch: int
+    loss: float  # the mean training loss, with label smoothing
+    accuracy: float  # on the test set
+    validation_accuracy: float | None  # with validation=
+    scales: dict[str, float]  # the mean of each learned scale, by name
+    changed: float | None  # with track_codes=True: weights that changed code, in an average step
+    oscillating: int | None  # and weights that were oscillating at the end
+    seconds: float = field(compare=False)
+
+    def __str__(self) -> str:
+        parts = [f"epoch {self.epoch:2}", f"loss {self.loss:.4f}", f"test {self.accuracy:.2%}"]
+        if self.validation_accuracy is not None:
+            parts.append(f"validation {self.validation_accuracy:.2%}")
+        if self.changed is not None:
+            parts.append(f"{self.changed:,.0f} codes change a step, {self.oscillating:,} oscillate")
+        return "  ".join([*parts, f"{self.seconds:.1f} s"])
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Result(Tabular):
+    model: Module  # in evaluation mode
+    accuracy: float  # of that model on the test set, from 0 to 1
+    history: list[Epoch]
+    interrupted: bool
+    _recipe: str
+
+    def plot(self) -> Figure:
+        """Draw the training curves."""
+        from tinyq.tools import plot  # matplotlib is slow to import
+
+        return plot.history(self.history)
+
+    def _table(self) -> Table:
+        packed, floats = model_bytes(self.model)
+        seconds = sum(epoch.seconds for epoch in self.history)
+        rows = [
+            ("test accuracy", f"{self.accuracy:.2%}"),
+            ("size", f"{packed / 1000:,.1f} kB packed, {floats / 1000:,.1f} kB as float32"),
+            ("epochs", f"{len(self.history)} in {seconds:.1f} s"),
+        ]
+        note = "Interrupted: this is the model as far as it was trained." * self.interrupted
+        return Table(("recipe", self._recipe), rows, note)
