@@ -142,7 +142,10 @@ class Module:
     def _settings(self) -> dict[str, Any]:
         """The constructor's arguments, read back from the attributes of the same names."""
         names = inspect.signature(type(self).__init__).parameters
-        return {name: vars(self)[name] for name in names if name in vars(self)}
+        settings = {name: vars(self)[name] for name in names if name in vars(self)}
+        if isinstance(settings.get("bias", False), Tensor | None):  # given as True or False
+            settings["bias"] = settings["bias"] is not None
+        return settings
 
     def __repr__(self) -> str:
         settings = {k: v for k, v in self._settings().items() if not isinstance(v, State | Module)}
@@ -166,6 +169,12 @@ class Module:
             if hasattr(type(self), name):  # a property failed: let its own error show
                 return object.__getattribute__(self, name)
             raise unknown_attribute(self, name, messages.MODULE_SPELLINGS)
+
+
+def require_module(caller: str, model: object) -> None:
+    if not isinstance(model, Module):
+        kind = type(model).__name__
+        raise BadTypeError(f"{caller} takes a model first, such as result.model, not a {kind}.")
 
 
 @contextmanager

@@ -9,6 +9,12 @@ class Table(NamedTuple):
     rows: Sequence[Sequence[object]]
     footer: str = ""
 
+    def __str__(self) -> str:
+        cells = [[str(cell) for cell in row] for row in (self.header, *self.rows)]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+        return "\n".join([*lines, self.footer]).rstrip()
+
 
 class Tabular:
     """The base of anything that displays as a table."""
@@ -17,11 +23,7 @@ class Tabular:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        header, rows, footer = self._table()
-        cells = [[str(cell) for cell in row] for row in (header, *rows)]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-        return "\n".join([*lines, footer]).rstrip()
+        return str(self._table())
 
     def _repr_html_(self) -> str:
         from html import escape  # only notebooks pay for this import

@@ -27,6 +27,10 @@ def no_grad() -> AbstractContextManager[None]:
     return _setting("recording", False)
 
 
+def recording() -> AbstractContextManager[None]:
+    return _setting("recording", True)
+
+
 def observing(observer: Observer) -> AbstractContextManager[None]:
     return _setting("observer", observer)
 

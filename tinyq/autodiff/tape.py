@@ -38,9 +38,9 @@ class Tape(Tabular):
 
     >>> x = tq.Parameter([1.0, 2.0])
     >>> (x * x).sum().tape()
-    #  op   inputs                        shape
+    #  op   inputs                    shape
     0  Mul  a=leaf (2,), b=leaf (2,)  (2,)
-    1  Sum  x=#0                          ()
+    1  Sum  x=#0                      ()
     """
 
     def __init__(self, result: Tensor) -> None:

@@ -1,8 +1,10 @@
 """PACT: a ReLU with a learned ceiling (Choi et al., 2018, arXiv 1805.06085)."""
 
+from typing import Any
+
 from tinyq.autodiff.broadcasting import sum_to_shape
 from tinyq.autodiff.function import Function, Gradients
-from tinyq.autodiff.parameter import HostBuffer, Parameter
+from tinyq.autodiff.parameter import Buffer, HostBuffer, Parameter
 from tinyq.autodiff.tensor import Tensor
 from tinyq.backend import Array, array_module
 from tinyq.errors import positive_number
@@ -42,8 +44,8 @@ class PACT(UniformQuantizer):
     learns_from_clipping = ("alpha",)
 
     def __init__(self, bits: int, alpha: float | None = None, *, learn_alpha: bool = True) -> None:
+        self.learn_alpha = learn_alpha
         super().__init__(bits, signed=False)
-        self.alpha.requires_grad = learn_alpha
         self.keeps_alpha = HostBuffer(alpha is not None)
         if alpha is not None:
             self.alpha.assign(positive_number("alpha", alpha))
@@ -53,7 +55,10 @@ class PACT(UniformQuantizer):
         return PACTFunction(self.qmax)(x, self.alpha)
 
     def _build(self) -> None:
-        self.alpha = Parameter(1.0, positive=True, decay=False)
+        self.alpha = Parameter(1.0, positive=True, decay=False) if self.learn_alpha else Buffer(1.0)
+
+    def _settings(self) -> dict[str, Any]:
+        return {"bits": self.bits, "learn_alpha": self.learn_alpha}
 
     def _grid(self) -> dict[str, Array]:
         return {"scale": self.alpha.data / self.qmax}

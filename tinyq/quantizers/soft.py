@@ -8,7 +8,7 @@ import numpy as np
 
 from tinyq.autodiff.broadcasting import sum_product
 from tinyq.autodiff.function import Function, Gradients
-from tinyq.autodiff.parameter import HostBuffer, Parameter
+from tinyq.autodiff.parameter import Buffer, HostBuffer, Parameter
 from tinyq.autodiff.tensor import Tensor, TensorLike, as_tensors
 from tinyq.backend import Array, array_module
 from tinyq.errors import BadValueError, positive_number, whole_number
@@ -115,9 +115,9 @@ class SoftQuantizer(Quantizer):
             centers = np.linspace(-1, 1, whole_number("centers", centers, 2, 4096))
         else:
             self.calibrated.assign(True)
-        self.centers = Parameter(Tensor(centers, dtype=np.float32), decay=False)
-        _require_centers(self.centers)
-        self.centers.requires_grad = learn_centers
+        start = Tensor(centers, dtype=np.float32)
+        _require_centers(start)
+        self.centers = Parameter(start, decay=False) if learn_centers else Buffer(start)
         self.keeps_centers = HostBuffer(bool(self.calibrated))
         self.fixed_sigma = HostBuffer(0)  # 0 means that it follows the spacing
         self.sigma, self.hard, self.bits = sigma, hard, (len(self.centers) - 1).bit_length()
@@ -153,7 +153,8 @@ class SoftQuantizer(Quantizer):
         return Encoded(nearest_codes(x, centers), 0, len(centers) - 1, centers=centers)
 
     def _settings(self) -> dict[str, Any]:
-        return {"centers": len(self.centers), "hard": self.hard}
+        learns = isinstance(self.centers, Parameter)
+        return {"centers": len(self.centers), "hard": self.hard, "learn_centers": learns}
 
 
 def _require_centers(centers: Tensor) -> None:

@@ -34,10 +34,8 @@ class FakeQuantizeFunction(Function):
     def forward(self, x: Array, scale: Array, zero_point: Array) -> Array:
         xp = array_module(x)
         z = xp.rint(zero_point).clip(self.qmin, self.qmax)
-        reach = (
-            self.qmax - self.qmin + 1
-        )  # clipped whatever z is; keeps an infinity out of backward
-        self.v = (x / scale).clip(-reach, reach)
+        reach = self.qmax - self.qmin + 1  # this far out is clipped, whatever z is
+        self.v = (x / scale).clip(-reach, reach)  # keeps an infinity out of backward
         k = xp.rint(self.v) + z
         codes = k.clip(self.qmin, self.qmax)
         self.inside, self.steps = codes == k, codes - z

@@ -11,8 +11,7 @@ from tinyq.autodiff.differences import repeatably
 from tinyq.autodiff.parameter import HostBuffer
 from tinyq.autodiff.tensor import Tensor, TensorLike
 from tinyq.backend import Array
-from tinyq.errors import BadTypeError
-from tinyq.module import Module, evaluating
+from tinyq.module import Module, evaluating, require_module
 from tinyq.nn.quant_linear import quantized_layers
 from tinyq.quantizers import Encoded, Quantizer
 from tinyq.table import Table, Tabular
@@ -35,16 +34,8 @@ class Summary(Tabular):
         self.rows, self._footer = rows, footer
 
     def _table(self) -> Table:
-        header = (
-            "layer",
-            "quantizer",
-            "bits",
-            "levels used",
-            "clipped",
-            "SNR dB",
-            "packed",
-            "float32",
-        )
+        header = ("layer", "quantizer", "bits", "levels used", "clipped", "SNR dB", "packed",
+                  "float32")  # fmt: skip
         forms = ("{}", "{}", "{}", "{}", "{:.1%}", "{:.1f}", "{:,} B", "{:,} B")
         rows = []
         for row in self.rows:
@@ -64,10 +55,7 @@ def summary(model: Module, inputs: TensorLike = None) -> Summary:
     >>> tq.summary(layer).rows[0][:6]
     ('weight', 'LSQ', 2, 3, 4, 0.25)
     """
-    if not isinstance(model, Module):
-        raise BadTypeError(
-            f"summary takes a model, such as result.model, not {type(model).__name__}."
-        )
+    require_module("summary", model)
     layers, activations = quantized_layers(model), _activation_quantizers(model)
     with repeatably(), evaluating(model):
         with _recording(list(activations.values())) as seen:
@@ -123,7 +111,9 @@ def clipped_share(x: Array, encoded: Encoded) -> float:
         low, high = encoded.dequantize(encoded.qmin), encoded.dequantize(encoded.qmax)
     else:
         low, high = encoded.centers.min(), encoded.centers.max()
-    slack = 1e-6 * (high - low)  # a grid that just covers its data clips nothing
+    slack = (high - low) / (
+        2 * max(encoded.qmax - encoded.qmin, 1)
+    )  # within half a step is rounding
     return float(((x < low - slack) | (x > high + slack)).mean())
 
 

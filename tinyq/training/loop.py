@@ -43,10 +43,11 @@ def accuracy(model: nn.Module, images: Array, labels: Array) -> float:
 
 def parameter_groups(model: nn.Module, lr: float) -> list[dict[str, Any]]:
     """Give each parameter of a calibrated model a rate that suits its units."""
+    rates: dict[Tensor, float]
     rates = {p: lr * SCALE_RATE if p.positive else lr for p in model.parameters()}
     for _, module in model.named_modules():
-        if isinstance(module, quantizers.SoftQuantizer):  # or one step could swap two centers
-            centers = module.centers.numpy()
+        if isinstance(module, quantizers.SoftQuantizer) and module.centers in rates:
+            centers = module.centers.numpy()  # at a weight's rate, one step could swap two
             rates[module.centers] = lr * SCALE_RATE * float(centers.max() - centers.min())
     return [
         {"params": [p for p in rates if rates[p] == rate], "lr": rate}

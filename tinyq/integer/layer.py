@@ -1,0 +1,125 @@
+"""One layer in integers alone: products, a fixed-point rescale, a clip, and pooling.
+
+    x     = code * input_gain + input_offset                      1 and 0, in most models
+    total = multiplier * sum(weight * x) + sum_multiplier * sum(x) + bias
+    code  = clip(total >> shift, low, high)
+
+multiplier / 2^shift stands for weight scale * input scale / output scale. sum_multiplier carries
+the offset of the weights' grid. The bias is added after the multiply, where it can be far finer
+than one unit of the accumulator, and holds the half that turns the shift's floor into rounding.
+
+A linear layer is the convolution of a 1 x 1 image, so there is only this one kind.
+"""
+
+import math
+from dataclasses import dataclass, fields
+from functools import cached_property, reduce
+from typing import Any
+
+import numpy as np
+
+from tinyq.backend import Array, Shape
+from tinyq.errors import BadValueError
+from tinyq.nn.windows import Pair, Windows, batch_first
+
+TIES_UP = 2  # a tie_parity that no code has
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    name: str
+    input_shape: Shape  # (channels, height, width)
+    input_range: Pair  # the lowest and the highest code
+    weights: Array  # codes, as (outputs, channels, *kernel)
+    weight_range: Pair
+    stride: Pair
+    padding: Pair
+    pool: Pair
+    pool_stride: Pair
+    # One for each input channel:
+    input_gain: Array
+    input_offset: Array
+    # One for each output channel:
+    multiplier: Array
+    sum_multiplier: Array
+    bias: Array
+    shift: Array
+    tie_parity: Array  # an exact tie that rounded up to a code of this parity goes down instead
+    low: Array
+    high: Array
+    pool_sign: Array  # -1 pools the smallest code: a negative gain has turned the order around
+
+    def __call__(self, codes: Array) -> Array:
+        x = codes.reshape(len(codes), *self.input_shape)
+        x = x * self.input_gain[:, None, None] + self.input_offset[:, None, None]
+        accumulator = np.int32 if self.accumulator_bits <= 32 else np.int64
+        windows = Windows(x.shape, self.weights.shape[2:], self.stride, self.padding)
+        patches = np.stack(windows.gather(x.astype(accumulator)), axis=1)
+        patches = patches.reshape(self.weights[0].size, -1)
+        filters = self.weights.reshape(len(self.weights), -1).astype(accumulator)
+        products, sums = np.einsum("oi,in->no", filters, patches), patches.sum(axis=0)[:, None]
+
+        total = self.multiplier * products + self.sum_multiplier * sums + self.bias
+        codes = total >> self.shift
+        codes -= (codes << self.shift == total) & (codes & 1 == self.tie_parity)
+        codes = codes.clip(self.low, self.high) * self.pool_sign
+
+        images = batch_first(codes.T.reshape(len(filters), *windows.grid))
+        pixels = Windows(images.shape, self.pool, self.pool_stride).gather(images)
+        return batch_first(reduce(np.maximum, pixels)) * self.pool_sign[:, None, None]
+
+    @cached_property
+    def output_shape(self) -> Shape:
+        kernel, outputs = self.weights.shape[2:], len(self.weights)
+        rows, columns, _ = Windows((1, *self.input_shape), kernel, self.stride, self.padding).grid
+        return outputs, *Windows((1, 1, rows, columns), self.pool, self.pool_stride).grid[:2]
+
+    @property
+    def weight_bits(self) -> int:
+        return (self.weight_range[1] - self.weight_range[0]).bit_length()
+
+    @cached_property
+    def accumulator_bits(self) -> int:
+        """The signed width that holds every partial sum, whatever the input."""
+        products, sums = self._largest_sums()
+        return int(max(*products, sums)).bit_length() + 1
+
+    def _largest_sums(self) -> tuple[Array, int]:
+        return largest_sums(self.weights, self.input_range, self.input_gain, self.input_offset)
+
+    def arrays(self) -> dict[str, Array]:
+        """The fields that hold one number for each channel."""
+        return {name: getattr(self, name) for name in PER_INPUT + PER_OUTPUT}
+
+    def __post_init__(self) -> None:
+        """Prove that nothing can overflow. A loaded file goes through this too."""
+        products, sums = self._largest_sums()
+        m, m_sum, bias = (abs(_exact(a)) for a in (self.multiplier, self.sum_multiplier, self.bias))
+        narrow = (self.multiplier, self.sum_multiplier, self.input_gain, self.input_offset)
+        fits = (
+            max(m * products + m_sum * sums + bias) < 2**62
+            and self.accumulator_bits <= 64
+            and all(max(abs(_exact(a))) < 2**31 for a in (*narrow, self.low, self.high))
+            and ((self.shift >= 0) & (self.shift <= 62)).all()
+        )
+        if not fits:
+            raise BadValueError(
+                "its scales and bias are too far apart to compute in 64 bits. Look for a scale "
+                "that has collapsed, with tq.summary."
+            )
+
+
+_NAMES = [field.name for field in fields(Layer)]
+PER_INPUT = _NAMES[_NAMES.index("input_gain") : _NAMES.index("multiplier")]
+PER_OUTPUT = _NAMES[_NAMES.index("multiplier") :]
+
+
+def largest_sums(weights: Array, codes: Pair, gain: Array, offset: Array) -> tuple[Array, int]:
+    """Bounds on |sum(weight * x)| for each output, and on |sum(x)|, as exact Python integers."""
+    reach = np.maximum(*(abs(code * _exact(gain) + _exact(offset)) for code in codes))
+    per_channel = _exact(abs(weights).sum(axis=(2, 3)))
+    return per_channel @ reach, reach.sum() * math.prod(weights.shape[2:])
+
+
+def _exact(array: Array) -> Any:
+    return array.astype(object)

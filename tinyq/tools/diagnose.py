@@ -1,0 +1,158 @@
+"""diagnose: why is this not learning? A verdict and a remedy for each parameter."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from tinyq.autodiff.context import context
+from tinyq.autodiff.differences import repeatably
+from tinyq.autodiff.parameter import Parameter
+from tinyq.autodiff.tensor import Tensor
+from tinyq.errors import BadTypeError, StateError, whole_number
+from tinyq.module import Module, require_module
+from tinyq.optim.optimizer import Optimizer
+from tinyq.quantizers import Quantizer
+from tinyq.table import Table, Tabular
+from tinyq.tools.trial import Evidence, Trial
+
+PATIENCE = 1000  # steps that latent weights may take to change their first code
+
+
+class Verdict(NamedTuple):
+    ok: bool
+    message: str
+
+
+class Diagnosis(Tabular, Mapping[str, Verdict]):
+    """A Verdict under each parameter's dotted name. `.ok` is true if they all are."""
+
+    def __init__(self, verdicts: dict[str, Verdict]) -> None:
+        self._verdicts, self.ok = verdicts, all(verdict.ok for verdict in verdicts.values())
+
+    def __getitem__(self, name: str) -> Verdict:
+        return self._verdicts[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._verdicts)
+
+    def __len__(self) -> int:
+        return len(self._verdicts)
+
+    def _table(self) -> Table:
+        return Table(("parameter", "verdict"), [(name, v.message) for name, v in self.items()])
+
+
+def diagnose(
+    model: Module, loss_fn: Callable[[], Tensor], optimizer: Optimizer, *, steps: int = 8
+) -> Diagnosis:
+    """Take a few training steps, judge each parameter, and put all state back.
+
+    `loss_fn` takes no arguments, and returns the loss of one batch.
+
+    >>> model = tq.nn.Linear(2, 1)
+    >>> optimizer = tq.optim.SGD([model.weight], lr=0.1)
+    >>> report = tq.diagnose(model, lambda: model(np.ones((1, 2))).sum(), optimizer)
+    >>> report["weight"].ok, report["bias"].ok
+    (True, False)
+    """
+    require_module("diagnose", model)
+    if not callable(loss_fn) or not isinstance(optimizer, Optimizer):
+        raise BadTypeError(
+            "diagnose computes the loss several times, so it takes a function and an optimizer: "
+            "tq.diagnose(model, lambda: tq.nn.cross_entropy(model(x), labels), optimizer)."
+        )
+    if not context.recording:
+        raise StateError("diagnose needs the tape: call it outside tq.no_grad().")
+    rates = {parameter: group["lr"] for parameter, group in optimizer._members()}
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    names |= {p: f"optimizer[{i}]" for i, p in enumerate(rates) if p not in names}
+    clip_learners = {
+        getattr(module, name)
+        for _, module in model.named_modules()
+        if isinstance(module, Quantizer)
+        for name in module.learns_from_clipping
+    }
+    with _restoring(optimizer), np.errstate(all="ignore"):
+        trial = Trial(loss_fn, optimizer, list(names), whole_number("steps", steps))
+        verdicts = {
+            name: _unreached(p, trial.evidence[p], rates)
+            or _reached(p, trial, rates[p], p in clip_learners)
+            for p, name in names.items()
+        }
+    return Diagnosis(verdicts)
+
+
+def _unreached(p: Parameter, seen: Evidence, rates: dict[Parameter, float]) -> Verdict | None:
+    if not p.requires_grad:
+        return Verdict(False, "frozen. To train it, set its requires_grad = True.")
+    if p not in rates:
+        return Verdict(
+            False,
+            "not in the optimizer. Build that from model.parameters(), once the model is whole.",
+        )
+    if not seen.has_path:
+        return Verdict(
+            False,
+            "no path to the loss. Compute with the Parameter itself, not its .data, .numpy() or "
+            ".detach(), and outside tq.no_grad().",
+        )
+    if seen.not_finite_from:
+        return Verdict(
+            False,
+            f"gradient not finite, first in {seen.not_finite_from}. Guard that op's divisions, "
+            "logarithms and roots, or lower lr.",
+        )
+    return None
+
+
+def _reached(p: Parameter, trial: Trial, lr: float, learns_from_clipping: bool) -> Verdict:
+    seen = trial.evidence[p]
+    if learns_from_clipping and seen.is_consulted:
+        waiting = "waiting: its gradient is rightly zero while nothing clips."
+        if lr or not seen.has_gradient:
+            return Verdict(True, "learning" if seen.has_gradient else waiting)
+    if not seen.has_gradient:
+        return Verdict(
+            False,
+            f"gradient all zero: it died in {seen.died_in}. If that op clips or gates, bring its "
+            "input into range. If it rounds, use tq.quantizers.round_ste.",
+        )
+    if not lr:
+        return Verdict(False, "its learning rate is 0. Raise lr, or lengthen the schedule.")
+    if not seen.has_moved:
+        return Verdict(
+            False,
+            f"update lost to {p.dtype} rounding, or to its bounds: the step is too small to change "
+            f"a value of {abs(p.numpy()).max():.3g}. Raise its lr, or use Adam.",
+        )
+    # An array may rightly take a while to change one of its codes. A lone number has only one.
+    patience = PATIENCE if p.data.size > 1 or p.positive else trial.steps
+    needed, flat_op = trial.steps_to_change_loss(p)
+    if needed <= max(patience, trial.steps):
+        return Verdict(True, "learning")
+    wait = (
+        "will not change" if np.isinf(needed) else f"first changes after about {needed:,.0f} steps"
+    )
+    return Verdict(
+        False,
+        f"moving while the quantized output of {flat_op} stays the same. At this pace it {wait}. "
+        "Give the parameter a higher lr in a group of its own, or train for longer.",
+    )
+
+
+@contextmanager
+def _restoring(optimizer: Optimizer) -> Iterator[None]:
+    state, allow_unused = optimizer._state, optimizer.allow_unused
+    grads = {parameter: parameter._grad for parameter, _ in optimizer._members()}
+    optimizer._state = {parameter: copy.deepcopy(own) for parameter, own in state.items()}
+    optimizer.allow_unused = True
+    try:
+        with repeatably():
+            yield
+    finally:
+        optimizer._state, optimizer.allow_unused = state, allow_unused
+        for parameter, grad in grads.items():
+            parameter._grad = grad

@@ -1,0 +1,86 @@
+"""The tape as a graph."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from tinyq.autodiff.tape import Record, Tape
+from tinyq.autodiff.tensor import Tensor
+from tinyq.backend import Array, backend_of, to_backend, to_numpy
+from tinyq.errors import BadValueError
+from tinyq.tools.plot.style import BLUE, GREY, ORANGE, Figure, panels
+
+MOST_OPS = 60
+
+
+def tape(tape: Tape | Tensor) -> Figure:
+    """Draw each op and leaf with its shape and gradient. Nothing's `.grad` changes.
+
+    After `backward` the tape is spent, and only the leaves' gradients are left to show.
+    """
+    tape = tape.tape() if isinstance(tape, Tensor) else tape
+    if not isinstance(tape, Tape) or not 0 < len(tape) <= MOST_OPS:
+        raise BadValueError(
+            f"plot.tape takes a loss or its tape, of 1 to {MOST_OPS} ops. print(loss.tape()) lists "
+            "one of any length."
+        )
+    places, gradients = _places(tape), _gradients(tape)
+    columns, rows = (np.ptp(coordinate) + 1 for coordinate in zip(*places.values(), strict=True))
+    figure, (axes,) = panels(size=(max(2.3 * columns, 3), 0.85 * rows + 0.2))
+    boxes = {}
+    for node, place in places.items():
+        style = ("square", BLUE) if isinstance(node, Record) else ("round", ORANGE)
+        box = {"boxstyle": f"{style[0]},pad=0.4", "edgecolor": style[1], "facecolor": "white"}
+        label = f"{node.name or 'leaf'}  {node.shape}{_described(gradients.get(node))}"
+        boxes[node] = axes.text(*place, label, ha="center", va="center", fontsize=9, bbox=box)
+    for record in tape:
+        for source in record.inputs.values():
+            bend = (
+                0.45 if places[source][1] - places[record][1] > 1 else 0
+            )  # around what is between
+            arrow = {"arrowstyle": "-|>", "color": GREY, "connectionstyle": f"arc3,rad={bend}"}
+            arrow |= {
+                "patchA": boxes[source].get_bbox_patch(),
+                "patchB": boxes[record].get_bbox_patch(),
+            }
+            axes.annotate("", places[record], places[source], arrowprops=arrow, zorder=4)
+    axes.update_datalim([(x + dx, y + dx) for x, y in places.values() for dx in (-0.5, 0.5)])
+    axes.margins(0)
+    axes.set_axis_off()
+    return figure
+
+
+def _places(tape: Tape) -> dict[Any, tuple[float, int]]:
+    """The result is at the bottom, and each node one row above the highest of its users."""
+    heights: dict[Any, int] = defaultdict(int, {tape._result: 0})
+    for record in reversed(list(tape)):
+        for source in record.inputs.values():
+            heights[source] = max(heights[source], heights[record] + 1)
+    places: dict[Any, tuple[float, int]] = {tape._result: (0, 0)}
+    for height in range(1, max(heights.values()) + 1):
+        users = [
+            node for node in places if isinstance(node, Record) and heights[node] == height - 1
+        ]
+        sources = (source for user in users for source in user.inputs.values())
+        row = [source for source in dict.fromkeys(sources) if heights[source] == height]
+        places |= {node: (index - (len(row) - 1) / 2, height) for index, node in enumerate(row)}
+    return places
+
+
+def _gradients(tape: Tape) -> dict[Any, Array]:
+    leaves = [s for record in tape for s in record.inputs.values() if isinstance(s, Tensor)]
+    if any(record.op is None for record in tape):
+        return {leaf: leaf.grad for leaf in leaves}
+    found: dict[Any, Array] = {}
+    ones = to_backend(np.ones(tape._result.shape, leaves[0].dtype), backend_of(leaves[0]._data))
+    return tape._gradients(ones, lambda record, grad, _: found.update({record: grad})) | found
+
+
+def _described(gradient: Array) -> str:
+    if gradient is None:
+        return ""
+    values = to_numpy(gradient).ravel()
+    if not 0 < len(values) <= 3:
+        return f"\nlargest |grad| {abs(values).max(initial=0):.3g}"
+    return "\ngrad " + ", ".join(f"{value + 0:.3g}" for value in values)

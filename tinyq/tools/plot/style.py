@@ -1,0 +1,46 @@
+"""The one style of all plots. It is set on each figure, never in matplotlib's global settings."""
+
+import io
+from typing import Any
+
+import matplotlib.figure
+
+# Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
+BLUE, ORANGE, GREEN, RED, PINK, SKY = (
+    "#0072B2",
+    "#E69F00",
+    "#009E73",
+    "#D55E00",
+    "#CC79A7",
+    "#56B4E9",
+)
+COLORS = (BLUE, ORANGE, GREEN, RED, PINK, SKY, "#000000")
+GREY = "#777777"
+MARKERS = "osD^vP"
+
+
+class Figure(matplotlib.figure.Figure):
+    """A figure that a notebook can show even though pyplot never saw it."""
+
+    def _repr_png_(self) -> bytes:
+        image = io.BytesIO()
+        self.savefig(image, format="png")
+        return image.getvalue()
+
+
+def panels(
+    count: int = 1, *, columns: int = 3, size: tuple[float, float] = (3.4, 2.8)
+) -> tuple[Figure, list[Any]]:
+    """Return a figure in tinyq's style and its `count` axes, each `size` inches large."""
+    columns = min(count, columns)
+    rows = -(-count // columns)
+    inches = (size[0] * columns, size[1] * rows)
+    # White and opaque, so that black text stays legible on a dark page.
+    figure = Figure(figsize=inches, dpi=100, facecolor="white", layout="constrained")
+    all_axes = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+    for axes in all_axes:
+        axes.set_prop_cycle(color=COLORS)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+        axes.set_axisbelow(True)
+    return figure, all_axes

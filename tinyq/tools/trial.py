@@ -1,0 +1,145 @@
+"""A few training steps under observation: the evidence that diagnose judges."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tinyq.autodiff.function import Gradients
+from tinyq.autodiff.parameter import Parameter
+from tinyq.autodiff.tape import Record
+from tinyq.autodiff.tensor import Tensor
+from tinyq.autodiff.trace import Call, first_non_finite, is_finite, trace
+from tinyq.backend import Array, array_module
+from tinyq.errors import BadTypeError
+from tinyq.optim.optimizer import Optimizer
+
+FURTHEST = 2**14  # how many times its observed move a parameter is tried at
+
+
+@dataclass
+class Evidence:
+    """What happened to one parameter in any of the steps."""
+
+    has_path: bool = False
+    has_gradient: bool = False  # one that is not all zero
+    has_moved: bool = False
+    died_in: str = "a sum of gradients that cancel"
+    not_finite_from: str = ""
+    is_consulted: bool = False  # whether a gradient got as far as the op that takes it
+
+
+class Trial:
+    """Takes real steps. The caller puts the state back."""
+
+    def __init__(
+        self,
+        loss_fn: Callable[[], Tensor],
+        optimizer: Optimizer,
+        parameters: list[Parameter],
+        steps: int,
+    ) -> None:
+        self.steps, self.evidence = steps, {parameter: Evidence() for parameter in parameters}
+        for step in range(steps):
+            loss, calls = trace(loss_fn)
+            if not isinstance(loss, Tensor) or loss.data.size != 1:
+                raise BadTypeError(f"loss_fn must return a Tensor of one number, not {loss!r:.60}.")
+            before = {parameter: parameter._data for parameter in parameters}
+            if step == 0:
+                self._calls, self._loss, self._start = calls, loss._data, before
+            usable = self._note_gradients(loss, calls)
+            for parameter, _ in optimizer._members():
+                parameter.grad = usable.get(parameter)
+            optimizer.step()
+            for parameter, seen in self.evidence.items():
+                seen.has_moved |= not _same(parameter._data, before[parameter])
+        self._baseline = self._replayed({})
+
+    def _note_gradients(self, loss: Tensor, calls: list[Call]) -> dict[Parameter, Array]:
+        died: dict[Any, Record] = {}  # for each record or leaf, where its gradient became zero
+        broke: dict[Any, str] = {}  # or stopped being finite
+        passed_some: set[Record] = set()
+
+        def visit(record: Record, grad: Array, gradients: Gradients) -> None:
+            if grad.any():
+                passed_some.add(record)
+            for name, source in record.inputs.items():
+                if not is_finite(gradients[name]):
+                    broke.setdefault(source, broke.get(record, f"{record.name}.backward"))
+                elif not gradients[name].any():
+                    died[source] = record if record in passed_some else died.get(record, record)
+
+        gradients = loss.tape()._gradients(array_module(loss._data).ones_like(loss._data), visit)
+        forward_fault = None if is_finite(loss._data) else first_non_finite(calls)
+        usable = {}
+        for parameter, seen in self.evidence.items():
+            if (grad := gradients.get(parameter)) is None:
+                continue
+            seen.has_path = True
+            if not is_finite(grad):
+                source = forward_fault or broke.get(parameter, "a sum that overflows")
+                seen.not_finite_from = seen.not_finite_from or source
+                continue
+            usable[parameter] = grad
+            seen.has_gradient |= bool(grad.any())
+            seen.is_consulted |= seen.has_gradient
+            if record := died.get(parameter):
+                seen.died_in = record.name
+                seen.is_consulted |= _reads(record, parameter)
+        return usable
+
+    def steps_to_change_loss(self, parameter: Parameter) -> tuple[float, str]:
+        """Move this parameter alone, on along its path, and see when the loss first notices.
+
+        Returns the number of steps, and the op that hid the move until then.
+        """
+        start, flat_op = self._start[parameter], "the model"
+        move = parameter._data.astype(np.float64) - start
+
+        def is_noticed(times: float) -> bool:
+            nonlocal flat_op
+            moved = start + times * move
+            if parameter.positive:
+                moved = array_module(start).maximum(moved, start / FURTHEST)
+            replayed = self._replayed({id(start): moved})
+            for call, old, new in zip(self._calls, self._baseline, replayed, strict=True):
+                if not _same(old.output, new.output):
+                    if call.output is self._loss:
+                        return True
+                elif not all(map(_same, old.inputs, new.inputs)):
+                    flat_op = call.name
+            return False
+
+        if not move.any() or not is_finite(move) or is_noticed(1):
+            return self.steps, flat_op
+        low, high = 1.0, float(FURTHEST)
+        if not is_noticed(high):
+            return math.inf, flat_op
+        while high > 1.01 * low:
+            middle = math.sqrt(low * high)
+            low, high = (low, middle) if is_noticed(middle) else (middle, high)
+        return float(f"{high * self.steps:.2g}"), flat_op
+
+    def _replayed(self, replacements: dict[int, Array]) -> list[Call]:
+        """Run the first step's ops again, in float64, where no small change is rounded away."""
+        values, calls = dict(replacements), []
+        for call in self._calls:
+            inputs = [values.get(id(array), array).astype(np.float64) for array in call.inputs]
+            values[id(call.output)] = call.op._copy()._run(inputs)
+            calls.append(Call(call.op, inputs, values[id(call.output)]))
+        return calls
+
+
+def _reads(record: Record, parameter: Parameter) -> bool:
+    """Whether an op takes this parameter, directly or through scale_gradient."""
+    sources = [*record.inputs.values()]
+    sources += [
+        s.inputs["x"] for s in sources if isinstance(s, Record) and s.name == "ScaleGradient"
+    ]
+    return any(source is parameter for source in sources)
+
+
+def _same(a: Array, b: Array) -> bool:
+    return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
