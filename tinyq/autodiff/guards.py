@@ -51,9 +51,9 @@ class Guards:
         return np.array(self._values("Converting to an array"), dtype=dtype, copy=copy)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        if ufunc.__name__ in _REFLECTED and method == "__call__" and not kwargs:
-            if args[1] is self:
-                return getattr(self, _REFLECTED[ufunc.__name__])(args[0])
+        is_operator = ufunc.__name__ in _REFLECTED and method == "__call__" and not kwargs
+        if is_operator and args[1] is self:
+            return getattr(self, _REFLECTED[ufunc.__name__])(args[0])
         return _call_on_values(getattr(ufunc, method), ufunc.__name__, args, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""convert: walk a trained model, and fold all that lies between two grids into one integer layer."""
+"""convert: walk a trained model, and fold what lies between two grids into one integer layer."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -72,7 +72,7 @@ def activation_grid(quantizer: Quantizer, shape: Shape) -> Encoded:
     probe = np.random.default_rng(0).normal(size=(2, *shape)).astype(np.float32)
     grid, other = quantizer.encode(probe), quantizer.encode(3 * probe + 1)
     ends = [[g.dequantize(code) for code in (g.qmin, g.qmax)] for g in (grid, other)]
-    if grid.qmax != other.qmax or not np.array_equal(*ends):
+    if grid.qmax != other.qmax or not np.array_equal(ends[0], ends[1]):
         raise BadValueError(
             "its grid depends on its input, and integers need a fixed one. A quantizer of your own "
             "declares that in to_codes."

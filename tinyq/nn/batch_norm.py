@@ -53,10 +53,8 @@ class BatchNorm(Module):
 
     def __init__(self, num_features: int, eps: float = 1e-5, momentum: float = 0.1) -> None:
         self.num_features = whole_number("num_features", num_features)
-        self.eps, self.momentum = (
-            positive_number("eps", eps),
-            real_number("momentum", momentum, 0, 1),
-        )
+        self.eps = positive_number("eps", eps)
+        self.momentum = real_number("momentum", momentum, 0, 1)
         ones, zeros = np.ones(num_features, np.float32), np.zeros(num_features, np.float32)
         self.weight, self.bias = Parameter(ones), Parameter(zeros)
         self.running_mean, self.running_var = Buffer(zeros), Buffer(ones)

@@ -44,7 +44,7 @@ class DSQ(LSQ):
                inside:   dy/dx = dg/dv       dy/dscale = round(v) - v dg/dv
                outside:  as LSQ
 
-    `alpha` is a constant between 0 and 1. Near 0 the curve is the staircase; near 1 it is STE's ramp.
+    `alpha` is a constant. Near 0 the curve is the staircase, and near 1 it is STE's ramp.
 
     >>> tq.quantizers.DSQ(2)(np.array([-1.0, 0.25, 0.25])).numpy()
     array([-1.,  0.,  0.], dtype=float32)

@@ -71,7 +71,7 @@ def fake_quantize(
 
 
 class LearnedZeroPoint(UniformQuantizer):
-    """A quantizer that learns `.scale` and `.zero_point`. FakeQuantizeFunction has the equations."""
+    """Learns `.scale` and `.zero_point`. FakeQuantizeFunction has the equations."""
 
     learns_from_clipping = ("zero_point",)
 

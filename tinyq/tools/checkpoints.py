@@ -90,7 +90,8 @@ def _rebuilt(header: dict[str, Any], state: dict[str, Array]) -> Module:
             )
         if math.prod(np.hstack([settings.get(size, 1) for size in _SIZES]).tolist()) > largest:
             raise BadValueError(f"it is damaged: layer {name!r} is larger than any of its arrays.")
-        prefix, layers = f"{name}.".lstrip("."), []
+        prefix = f"{name}.".lstrip(".")
+        layers: list[Module] = []
         while (child := f"{prefix}{len(layers)}") in modules or child in same_as:
             layers.append(build(child))
         if (child := f"{prefix}weight_quantizer") in modules or child in same_as:

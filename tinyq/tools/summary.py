@@ -90,7 +90,7 @@ def model_bytes(model: Module) -> tuple[int, int]:
         t for _, m in model.named_modules() if isinstance(m, Quantizer) for t in m._state().values()
     }
     stored = {t for t in model._state().values() if not isinstance(t, HostBuffer)} - grids
-    codes = {
+    codes: dict[Tensor, int] = {
         layer.weight: layer.weight_quantizer.encode(layer.weight).nbytes
         for layer in quantized_layers(model).values()
     }
@@ -111,10 +111,8 @@ def clipped_share(x: Array, encoded: Encoded) -> float:
         low, high = encoded.dequantize(encoded.qmin), encoded.dequantize(encoded.qmax)
     else:
         low, high = encoded.centers.min(), encoded.centers.max()
-    slack = (high - low) / (
-        2 * max(encoded.qmax - encoded.qmin, 1)
-    )  # within half a step is rounding
-    return float(((x < low - slack) | (x > high + slack)).mean())
+    half_step = (high - low) / (2 * max(encoded.qmax - encoded.qmin, 1))  # that far is rounding
+    return float(((x < low - half_step) | (x > high + half_step)).mean())
 
 
 def _measured(name: str, quantizer: Quantizer, tensor: Tensor) -> Row:

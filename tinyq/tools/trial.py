@@ -126,7 +126,8 @@ class Trial:
         """Run the first step's ops again, in float64, where no small change is rounded away."""
         values, calls = dict(replacements), []
         for call in self._calls:
-            inputs = [values.get(id(array), array).astype(np.float64) for array in call.inputs]
+            given: list[Array] = [values.get(id(array), array) for array in call.inputs]
+            inputs = [array.astype(np.float64) for array in given]
             values[id(call.output)] = call.op._copy()._run(inputs)
             calls.append(Call(call.op, inputs, values[id(call.output)]))
         return calls

@@ -1,6 +1,7 @@
 """The two networks that train_mnist builds."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from tinyq import nn
 from tinyq.data.dataset import SIDE
@@ -30,7 +31,7 @@ def cnn(scheme: Scheme, hidden: Sequence[int], classes: int) -> nn.Sequential:
 def _dense(scheme: Scheme, widths: list[int], classes: int) -> list[nn.Module]:
     layers: list[nn.Module] = []
     normalized = scheme.recipe.batch_norm
-    for inputs, outputs in zip(widths, widths[1:], strict=False):
+    for inputs, outputs in pairwise(widths):
         layers.append(_linear(scheme, inputs, outputs, bias=not normalized))  # BatchNorm has one
         layers += [nn.BatchNorm1d(outputs)] * normalized + _activation(scheme)
     return [*layers, _linear(scheme, widths[-1], classes, bias=True)]

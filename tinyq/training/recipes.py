@@ -37,7 +37,7 @@ class Recipe:
             if not callable(factory) or isinstance(factory, q.Quantizer):
                 raise BadTypeError(
                     "A Recipe takes functions, since each layer needs a quantizer of its own: "
-                    "tq.Recipe(lambda bits: LSQ(bits, axis=0), lambda bits: LSQ(bits, signed=False))."
+                    "tq.Recipe(lambda b: LSQ(b, axis=0), lambda b: LSQ(b, signed=False))."
                 )
 
 

@@ -36,9 +36,7 @@ def tape(tape: Tape | Tensor) -> Figure:
         boxes[node] = axes.text(*place, label, ha="center", va="center", fontsize=9, bbox=box)
     for record in tape:
         for source in record.inputs.values():
-            bend = (
-                0.45 if places[source][1] - places[record][1] > 1 else 0
-            )  # around what is between
+            bend = 0.45 * (places[source][1] - places[record][1] > 1)  # around what is between
             arrow = {"arrowstyle": "-|>", "color": GREY, "connectionstyle": f"arc3,rad={bend}"}
             arrow |= {
                 "patchA": boxes[source].get_bbox_patch(),

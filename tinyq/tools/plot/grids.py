@@ -111,7 +111,7 @@ def _span(run: Any) -> Array:
 
 
 def _slopes(y: Tensor, leaves: dict[str, Tensor]) -> dict[str, Array]:
-    """dy/dleaf at each point. A parameter's gradient sums over points, so each gets its own pass."""
+    """dy/dleaf at each point. A parameter's gradient sums over points, so each has a pass."""
     tape = y.tape()
     rows: dict[str, list[Array]] = {name: [] for name in leaves}
     unscaled: dict[Any, Array] = {}

@@ -71,7 +71,7 @@ def comparison(comparison: Any) -> Figure:
 
 
 def digits(images: Array, predictions: Array = None, labels: Array = None) -> Figure:
-    """Draw up to 100 images, ten to a row. With `labels`, a wrong prediction shows the truth too."""
+    """Draw up to 100 images, ten to a row. With `labels`, a wrong prediction is marked."""
     images = images.numpy() if hasattr(images, "numpy") else to_numpy(images)
     if images.size % (28 * 28) or not 0 < images.size <= MOST_DIGITS * 28 * 28:
         raise BadValueError(

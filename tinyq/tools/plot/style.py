@@ -6,15 +6,8 @@ from typing import Any
 import matplotlib.figure
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
-BLUE, ORANGE, GREEN, RED, PINK, SKY = (
-    "#0072B2",
-    "#E69F00",
-    "#009E73",
-    "#D55E00",
-    "#CC79A7",
-    "#56B4E9",
-)
-COLORS = (BLUE, ORANGE, GREEN, RED, PINK, SKY, "#000000")
+COLORS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000")
+BLUE, ORANGE, GREEN, RED = COLORS[:4]
 GREY = "#777777"
 MARKERS = "osD^vP"
 
