@@ -56,6 +56,8 @@ class Trial:
             for parameter, seen in self.evidence.items():
                 seen.has_moved |= not _same(parameter._data, before[parameter])
         self._baseline = self._replayed({})
+        pairs = zip(self._calls, calls, strict=False)
+        self._changed = {id(first) for first, last in pairs if not _same(first.output, last.output)}
 
     def _note_gradients(self, loss: Tensor, calls: list[Call]) -> dict[Parameter, Array]:
         died: dict[Any, Record] = {}  # for each record or leaf, where its gradient became zero
@@ -110,6 +112,10 @@ class Trial:
                         return True
                 elif not all(map(_same, old.inputs, new.inputs)):
                     flat_op = call.name
+                    # Some only act along with others, as a gain does with a bias before a sign.
+                    is_direct = any(array is start for array in call.inputs)
+                    if start.size > 1 and id(call) in self._changed and not is_direct:
+                        return True
             return False
 
         if not move.any() or not is_finite(move) or is_noticed(1):

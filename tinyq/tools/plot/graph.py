@@ -27,7 +27,7 @@ def tape(tape: Tape | Tensor) -> Figure:
         )
     places, gradients = _places(tape), _gradients(tape)
     columns, rows = (np.ptp(coordinate) + 1 for coordinate in zip(*places.values(), strict=True))
-    figure, (axes,) = panels(size=(max(2.3 * columns, 3), 0.85 * rows + 0.2))
+    figure, (axes,) = panels(size=(2.4 * columns, 0.85 * rows))
     boxes = {}
     for node, place in places.items():
         style = ("square", BLUE) if isinstance(node, Record) else ("round", ORANGE)
@@ -43,8 +43,8 @@ def tape(tape: Tape | Tensor) -> Figure:
                 "patchB": boxes[record].get_bbox_patch(),
             }
             axes.annotate("", places[record], places[source], arrowprops=arrow, zorder=4)
-    axes.update_datalim([(x + dx, y + dx) for x, y in places.values() for dx in (-0.5, 0.5)])
-    axes.margins(0)
+    figure.set_layout_engine("none")
+    axes.set(position=(0, 0, 1, 1), xlim=(-columns / 2, columns / 2), ylim=(-0.5, rows - 0.5))
     axes.set_axis_off()
     return figure
 

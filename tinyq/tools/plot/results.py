@@ -34,12 +34,12 @@ def history(history: Any) -> Figure:
     figure, all_axes = panels(len(curves), columns=2 if len(curves) == 4 else 3, size=(3.6, 3))
     for axes, (quantity, lines) in zip(all_axes, curves.items(), strict=True):
         for (name, values), marker in zip(lines.items(), cycle(MARKERS)):
-            label = name.replace("_quantizer", "").removesuffix(".scale")
+            label = name.replace("_quantizer", "").replace("weight.scale", "weight")
             axes.plot([e.epoch for e in epochs], values, marker=marker, markersize=4, label=label)
         axes.set(xlabel="epoch", ylabel=quantity, yscale="log" if "scale" in quantity else "linear")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         if any(lines):
-            axes.legend(fontsize=8, ncols=1 + len(lines) // 4)
+            axes.legend(fontsize=8, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
     return figure
 
 
