@@ -88,9 +88,17 @@ def to_backend(array: Array, backend: str) -> Array:
     return to_numpy(array) if backend == "numpy" else sys.modules["cupy"].asarray(array)
 
 
+def pieces(*arrays: Array) -> list[list[Array]]:
+    """Cut arrays of one size into flat pieces whose temporaries fit a CPU's cache."""
+    flat, size = [array.ravel() for array in arrays], max(arrays[0].size, 1)
+    step = 2**14 if backend_of(arrays[0]) == "numpy" else size
+    return [[array[start : start + step] for array in flat] for start in range(0, size, step)]
+
+
 def freeze(array: Array) -> Array:
     """Make an array read-only where the backend can: CuPy has no such flag."""
-    if array_module(array) is np:
-        array = np.asarray(array)  # NumPy turns 0-d results into scalars
-        array.setflags(write=False)
+    if isinstance(array, np.generic):  # NumPy turns 0-d results into scalars
+        array = np.asarray(array)
+    if isinstance(array, np.ndarray):
+        array.setflags(False)
     return array

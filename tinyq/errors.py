@@ -4,6 +4,8 @@ import math
 from collections.abc import Collection
 from numbers import Integral, Real
 
+_WHOLE, _REAL = (int, Integral), (float, int, Real)  # the abstract types are slow to ask
+
 
 class TinyQError(Exception):
     """The base of every error that tinyq raises on purpose."""
@@ -47,21 +49,21 @@ class GradcheckError(TinyQError, AssertionError):
 
 def whole_number(name: str, value: object, low: float = 1, high: float = math.inf) -> int:
     """Return `value` as an int, or refuse it by name."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+    if isinstance(value, bool) or not isinstance(value, _WHOLE) or not low <= int(value) <= high:
         raise BadValueError(f"{name} must be a whole number{_span(low, high)}, not {value!r}.")
     return int(value)
 
 
 def real_number(name: str, value: object, low: float = 0, high: float = math.inf) -> float:
     """Return `value` as a finite float, or refuse it by name."""
-    if not isinstance(value, Real) or not math.isfinite(value) or not low <= float(value) <= high:
+    if not isinstance(value, _REAL) or not math.isfinite(value) or not low <= float(value) <= high:
         raise BadValueError(f"{name} must be a finite number{_span(low, high)}, not {value!r}.")
     return float(value)
 
 
 def positive_number(name: str, value: object, below: float = math.inf) -> float:
     """Like `real_number`, with both ends left out."""
-    if not isinstance(value, Real) or not 0 < float(value) < below:
+    if not isinstance(value, _REAL) or not 0 < float(value) < below:
         limit = f" and below {below:g}" if below < math.inf else ""
         raise BadValueError(f"{name} must be a finite number above 0{limit}, not {value!r}.")
     return float(value)

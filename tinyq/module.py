@@ -38,7 +38,7 @@ class Module:
         )
 
     def __call__(self, *inputs: Any, **options: Any) -> Tensor:
-        if inputs and _is_plain_data(inputs[0]):
+        if inputs and not isinstance(inputs[0], Tensor) and _is_plain_data(inputs[0]):
             inputs = (self._as_input(inputs[0]), *inputs[1:])
         return self.forward(*inputs, **options)
 

@@ -1,6 +1,7 @@
 """Undoing broadcasting: an input that was used many times gets the sum of those gradients."""
 
 import math
+from functools import lru_cache
 
 from tinyq.backend import Array, Shape, array_module
 from tinyq.errors import BadValueError
@@ -14,22 +15,24 @@ def sum_to_shape(grad: Array, shape: Shape) -> Array:
     """
     if grad.shape == tuple(shape):
         return grad
-    return grad.sum(axis=_broadcast_axes(grad.shape, shape)).reshape(shape)
+    return grad.sum(axis=_axes(grad.shape, tuple(shape))[0]).reshape(shape)
 
 
 def sum_product(a: Array, b: Array, shape: Shape) -> Array:
     """`sum_to_shape(a * b, shape)` as dot products, which never write a * b to memory."""
-    axes = _broadcast_axes(a.shape, shape)
-    kept = [axis for axis in range(a.ndim) if axis not in axes]
-    if a.flags.c_contiguous and b.flags.c_contiguous and kept == list(range(len(kept))):
+    _, kept = _axes(a.shape, shape)
+    if a.flags.c_contiguous and b.flags.c_contiguous and kept == tuple(range(len(kept))):
         rows = math.prod(shape)  # each sum runs over one stretch of memory, which BLAS does best
         return (a.reshape(rows, 1, -1) @ b.reshape(rows, -1, 1)).reshape(shape)
     every = list(range(a.ndim))
-    return array_module(a).einsum(a, every, b, every, kept).reshape(shape)
+    return array_module(a).einsum(a, every, b, every, list(kept)).reshape(shape)
 
 
-def _broadcast_axes(full: Shape, shape: Shape) -> Shape:
-    padded = (1,) * (len(full) - len(shape)) + tuple(shape)
+@lru_cache(1024)
+def _axes(full: Shape, shape: Shape) -> tuple[Shape, Shape]:
+    """The axes to sum over, and the axes to keep."""
+    padded = (1,) * (len(full) - len(shape)) + shape
     if len(padded) > len(full) or any(n not in (1, m) for n, m in zip(padded, full, strict=True)):
-        raise BadValueError(f"Shape {tuple(shape)} does not broadcast to the gradient's {full}.")
-    return tuple(axis for axis, size in enumerate(padded) if size == 1)
+        raise BadValueError(f"Shape {shape} does not broadcast to the gradient's {full}.")
+    summed = tuple(axis for axis, size in enumerate(padded) if size == 1)
+    return summed, tuple(axis for axis in range(len(full)) if axis not in summed)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,6 +20,7 @@ class Signature:
     def __init__(self, forward: inspect.Signature) -> None:
         inputs = list(forward.parameters.values())[1:]
         self.signature = forward.replace(parameters=inputs)
+        self.declared = {p.name for p in inputs}
         self.names = [p.name for p in inputs if p.kind <= p.POSITIONAL_OR_KEYWORD]
         self.starred = next((p.name for p in inputs if p.kind == p.VAR_POSITIONAL), None)
         self.required = sum(p.default is p.empty for p in inputs[: len(self.names)])
@@ -41,7 +42,7 @@ class Signature:
         return self.names[: len(bound.args)] + extra, bound.args
 
     def any_needed(self, op: Any, name: str) -> bool:
-        if name not in self.signature.parameters:
+        if name not in self.declared:
             raise BadValueError(f"{_name(op)} has no input {name!r}. It has: {self.listed()}.")
         return any(needed.startswith(f"{name}[") for needed in op._input_shapes)
 
@@ -51,7 +52,7 @@ class Signature:
 
 def refuse_tensor_settings(op_class: type, settings: Iterable[object]) -> None:
     for setting in settings:
-        if isinstance(setting, list | tuple):
+        if isinstance(setting, (list, tuple)):
             refuse_tensor_settings(op_class, setting)
         elif isinstance(setting, dict):
             refuse_tensor_settings(op_class, setting.values())
@@ -77,42 +78,49 @@ def explain_failure(op: object, method: str, error: Exception, arrays: list[Arra
 
 def checked_output(op: object, output: Any, inputs: list[Array]) -> Array:
     """Return forward's result as an array as wide as its inputs, so float64 cannot creep in."""
-    output = _as_array(output, f"{_name(op)}.forward returned", inputs[0])
-    dtype = np.float64 if any(array.itemsize == 8 for array in inputs) else np.float32
+    if type(output) is not type(inputs[0]):
+        output = _as_array(output, f"{_name(op)}.forward returned", inputs[0])
+    dtype = inputs[0].dtype
+    for array in inputs:
+        if array.itemsize > dtype.itemsize:
+            dtype = array.dtype
     return output if output.dtype == dtype else output.astype(dtype)
 
 
 def checked_gradients(op: Any, gradients: Any, grad: Array) -> dict[str, Array]:
     """Return the gradient of each input that needs one, with its name and shape checked."""
-    signature, name = op._signature, _name(op)
-    if not isinstance(gradients, Mapping):
-        example = ", ".join(f'"{input_name}": ...' for input_name in signature.signature.parameters)
-        got = "None" if gradients is None else f"a {type(gradients).__name__}"
-        raise BadTypeError(messages.NOT_BY_NAME.format(op=name, got=got, example=example))
-    for key in gradients:
-        if key not in signature.signature.parameters:
-            text = messages.UNKNOWN_GRADIENT.format(op=name, name=key, inputs=signature.listed())
-            raise BadValueError(text)
-    if isinstance(listed := gradients.get(signature.starred), list | tuple):
-        gradients = {**gradients, **{f"{signature.starred}[{i}]": g for i, g in enumerate(listed)}}
+    signature = op._signature
+    if not isinstance(gradients, dict) or not gradients.keys() <= signature.declared:
+        raise _not_by_name(op, gradients)
+    if signature.starred and isinstance(listed := gradients.get(signature.starred), list | tuple):
+        gradients = gradients | {f"{signature.starred}[{i}]": g for i, g in enumerate(listed)}
     checked = {}
-    for key, shape in op._input_shapes.items():
-        if gradients.get(key) is None:
-            got = "None" if key in gradients else "no gradient"
-            raise BadValueError(
-                messages.NO_GRADIENT.format(op=name, got=got, name=key, shape=shape)
-            )
-        checked[key] = _as_array(gradients[key], f"{name}.backward gave {key!r}", grad)
-        if (got := checked[key].shape) != shape:
-            raise BadValueError(
-                messages.WRONG_SHAPE.format(op=name, name=key, got=got, shape=shape)
-            )
+    for name, shape in op._input_shapes.items():
+        if (gradient := gradients.get(name)) is None:
+            got = "None" if name in gradients else "no gradient"
+            text = messages.NO_GRADIENT.format(op=_name(op), got=got, name=name, shape=shape)
+            raise BadValueError(text)
+        if type(gradient) is not type(grad):
+            gradient = _as_array(gradient, f"{_name(op)}.backward gave {name!r}", grad)
+        if (got := gradient.shape) != shape:
+            text = messages.WRONG_SHAPE.format(op=_name(op), name=name, got=got, shape=shape)
+            raise BadValueError(text)
+        checked[name] = gradient
     return checked
 
 
+def _not_by_name(op: Any, gradients: Any) -> TinyQError:
+    signature = op._signature
+    if isinstance(gradients, dict):
+        name = next(key for key in gradients if key not in signature.declared)
+        text = messages.UNKNOWN_GRADIENT.format(op=_name(op), name=name, inputs=signature.listed())
+        return BadValueError(text)
+    example = ", ".join(f'"{name}": ...' for name in signature.signature.parameters)
+    got = "None" if gradients is None else f"a {type(gradients).__name__}"
+    return BadTypeError(messages.NOT_BY_NAME.format(op=_name(op), got=got, example=example))
+
+
 def _as_array(value: Any, source: str, like: Array) -> Array:
-    if type(value) is type(like):
-        return value
     xp = array_module(like)
     if isinstance(value, int | float | np.generic):
         return xp.asarray(value)

@@ -56,17 +56,16 @@ class Function:
 
     def __call__(self, *inputs: Any, **named_inputs: Any) -> Tensor:
         names, inputs = self._signature.bind(self, inputs, named_inputs)
-        tensors = as_tensors(inputs)
-        tracked = {
-            name: tensor
-            for name, tensor in zip(names, tensors, strict=True)
-            if tensor.requires_grad and context.recording
-        }
-        op = self._copy()
-        op._input_shapes = {name: tensor.shape for name, tensor in tracked.items()}
-        arrays = [tensor._data for tensor in tensors]
+        op, arrays, sources = self._copy(), [], {}
+        op._input_shapes = {}
+        for name, tensor in zip(names, as_tensors(inputs), strict=True):
+            arrays.append(tensor._data)
+            if tensor.requires_grad and context.recording:
+                op._input_shapes[name] = tensor._data.shape
+                # A computed input is stood for by its record, so its values can be freed early.
+                sources[name] = tensor._record or tensor
         output = context.observer(op, arrays) if context.observer else op._run(arrays)
-        return Tensor._wrap(output, Record(op, tracked, output.shape) if tracked else None)
+        return Tensor._wrap(output, Record(op, sources, output.shape) if sources else None)
 
     def _run(self, arrays: list[Array]) -> Array:
         try:

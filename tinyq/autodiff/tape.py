@@ -23,13 +23,12 @@ _numbers = itertools.count()
 class Record:
     """One op call. It points back at its inputs and never forward, so there are no cycles."""
 
-    def __init__(self, op: Function, inputs: dict[str, Tensor], shape: Shape) -> None:
+    def __init__(self, op: Function, inputs: dict[str, Record | Tensor], shape: Shape) -> None:
         self.number = next(_numbers)
         self.name = type(op).__name__
         self.op: Function | None = op  # holds the arrays that forward saved
         self.shape = shape
-        # A computed input is stood for by its record, so its values can be freed early.
-        self.inputs = {name: tensor._record or tensor for name, tensor in inputs.items()}
+        self.inputs = inputs  # those that need a gradient: earlier records, and leaves
         self.retained: ref[Tensor] | None = None  # the output, after retain_grad()
 
 

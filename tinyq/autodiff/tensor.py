@@ -278,8 +278,10 @@ class Tensor(Guards):
 
 def as_tensors(operands: Sequence[TensorLike]) -> list[Tensor]:
     """Wrap an op's operands. Those that are no Tensor take the dtype of the first that is."""
-    first = next((operand for operand in operands if isinstance(operand, Tensor)), None)
-    if first is None:
+    for first in operands:
+        if isinstance(first, Tensor):
+            break
+    else:
         first = Tensor(operands[0])
         operands = (first, *operands[1:])
     tensors = []

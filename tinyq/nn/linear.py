@@ -28,8 +28,10 @@ class LinearFunction(Function):
                 f"A weight of shape {weight.shape}, as (out, in), does not fit an input of shape "
                 f"{x.shape}, as (..., in). For images, put tq.nn.Flatten() first."
             )
+        if bias is not None and bias.shape != weight.shape[:1]:
+            raise BadValueError(f"bias must have shape {weight.shape[:1]}, not {bias.shape}.")
         self.x, self.weight = x, weight
-        return add_bias(x @ weight.T, bias)
+        return x @ weight.T if bias is None else x @ weight.T + bias
 
     def backward(self, grad: Array) -> Gradients:
         outputs, inputs = self.weight.shape
@@ -41,13 +43,6 @@ class LinearFunction(Function):
         if self.needs_grad("bias"):
             gradients["bias"] = sum_to_shape(grad, (outputs,))
         return gradients
-
-
-def add_bias(y: Array, bias: Array) -> Array:
-    """Add a bias, if there is one, along the last axis."""
-    if bias is not None and bias.shape != y.shape[-1:]:
-        raise BadValueError(f"bias must have shape {y.shape[-1:]}, not {bias.shape}.")
-    return y if bias is None else y + bias
 
 
 def linear(x: TensorLike, weight: TensorLike, bias: TensorLike = None) -> Tensor:

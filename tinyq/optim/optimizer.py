@@ -40,7 +40,7 @@ class Optimizer:
     def step(self) -> None:
         """Update every parameter that is not frozen. If one has no gradient, change nothing."""
         active = [(p, group) for p, group in self._members() if p.requires_grad]
-        unused = [p.name or f"a Parameter of shape {p.shape}" for p, _ in active if p.grad is None]
+        unused = [p.name or f"a Parameter of shape {p.shape}" for p, _ in active if p._grad is None]
         if unused and not self.allow_unused:
             raise StateError(
                 f"No gradient reached {', '.join(unused)}, so it cannot learn. Call "
@@ -49,7 +49,7 @@ class Optimizer:
                 "allow_unused=True."
             )
         for parameter, group in active:
-            if (grad := parameter.grad) is None:
+            if (grad := parameter._grad) is None:
                 continue
             if group["weight_decay"] and parameter.decay:
                 grad = grad + group["weight_decay"] * parameter.data
@@ -68,7 +68,8 @@ class Optimizer:
             state = self._state[parameter] = {"step": 0, **zeros}
         state["step"] += 1
         for name in self.moments:
-            state[name] = to_backend(state[name], backend_of(values))
+            if type(state[name]) is not type(values):  # loaded, or the model has moved
+                state[name] = to_backend(state[name], backend_of(values))
             if state["step"] % 64 == 0:
                 # Where a pixel is nearly always 0, a moment decays into slow subnormal floats.
                 state[name] *= abs(state[name]) > 1e-25

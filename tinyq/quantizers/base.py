@@ -42,10 +42,11 @@ class Quantizer(Module):
         return self
 
     def __call__(self, *inputs: Any, **options: Any) -> Tensor:
-        if self.training and inputs and not self.calibrated:
-            self.calibrate(inputs[0])
-            self.calibrated.assign(True)
-        self._require_calibrated()
+        if not self.calibrated:
+            if self.training and inputs:
+                self.calibrate(inputs[0])
+                self.calibrated.assign(True)
+            self._require_calibrated()
         return super().__call__(*inputs, **options)
 
     def calibrate(self, x: TensorLike, batched: bool = True) -> None:

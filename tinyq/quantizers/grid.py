@@ -1,6 +1,7 @@
 """What the stateless quantizer functions share: rounding to a grid, and checking one."""
 
 import math
+from functools import lru_cache
 
 import numpy as np
 
@@ -33,13 +34,14 @@ def with_grid(x: TensorLike, **grid: TensorLike) -> list[Tensor]:
 
 def require_above_zero(name: str, tensor: Tensor) -> None:
     # On a GPU this would wait for the device. A NaN flows on, to be reported with its source.
-    if backend_of(tensor._data) == "numpy" and (tensor._data <= 0).any():
+    if backend_of(tensor._data) == "numpy" and np.count_nonzero(tensor._data <= 0):
         raise BadValueError(
             f"{name} must be above zero, not {np.nanmin(tensor._data):g}. To keep a learned one "
             "there, write tq.Parameter(value, positive=True)."
         )
 
 
+@lru_cache(1024)  # every step asks the same
 def _require_fit(name: str, shape: Shape, full: Shape) -> None:
     if math.prod(shape) == 1 and len(shape) <= len(full):
         return

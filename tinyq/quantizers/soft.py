@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tinyq.autodiff.broadcasting import sum_product
 from tinyq.autodiff.function import Function, Gradients
 from tinyq.autodiff.parameter import Buffer, HostBuffer, Parameter
 from tinyq.autodiff.tensor import Tensor, TensorLike, as_tensors
-from tinyq.backend import Array, array_module
+from tinyq.backend import Array, array_module, pieces
 from tinyq.errors import BadValueError, positive_number, whole_number
 from tinyq.quantizers.base import SMALLEST_SCALE, Quantizer
 from tinyq.quantizers.encoded import Encoded
@@ -40,30 +39,32 @@ class SoftQuantizeFunction(Function):
         return self.surrogate(x, centers, sigma)
 
     def backward(self, grad: Array) -> Gradients:
-        x, sigma = self.x, self.sigma
-        c, p, m = self.soften(x, self.centers, sigma)
-        pull = p * (c - m)
-        gradients = {"x": grad * 2 * sigma * (pull * (c - m)).sum(axis=0)}
-        if self.needs_grad("centers"):
-            dm_dc = p + 2 * sigma * pull * (x - c)
-            gradients["centers"] = dm_dc.reshape(len(c), -1) @ grad.reshape(-1)
-        if self.needs_grad("sigma"):
-            dm_dsigma = -(pull * (x - c) ** 2).sum(axis=0)
-            gradients["sigma"] = sum_product(grad, dm_dsigma, ()).reshape(sigma.shape)
-        return gradients
+        c, sigma = self.centers[:, None], self.sigma.reshape(())
+        dx, dcenters, dsigma = [], 0 * self.centers, 0 * self.sigma
+        for g, x, nearest in pieces(grad, self.x, self.nearest):
+            p = attraction(x, c, sigma, nearest)
+            gap = c - self.centers @ p  # c - m
+            pull = p * gap
+            dx.append(2 * sigma * (pull * gap).sum(axis=0) * g)
+            dcenters = dcenters + p @ g + 2 * sigma * ((pull * (x - c)) @ g)
+            if self.needs_grad("sigma"):
+                dsigma = dsigma - (pull * (x - c) ** 2).sum(axis=0) @ g
+        joined = array_module(grad).concatenate(dx).reshape(grad.shape)
+        return {"x": joined, "centers": dcenters, "sigma": dsigma}
 
     def surrogate(self, x: Array, centers: Array, sigma: Array) -> Array:
-        return self.soften(x, centers, sigma)[2]
+        p = attraction(x.ravel(), centers[:, None], sigma.reshape(()), self.nearest.ravel())
+        return (centers @ p).reshape(x.shape)
 
-    def soften(self, x: Array, centers: Array, sigma: Array) -> tuple[Array, Array, Array]:
-        """Return c, p and m. The centers lie along a new first axis, where sums are fastest."""
-        c = centers.reshape(-1, *[1] * x.ndim)
-        # Softmax ignores a shift, so measure from the nearest center n. Then nothing overflows:
-        # (x - n)^2 - (x - c)^2 = (c - n)(2x - n - c), which is never above zero.
-        logits = sigma.reshape(()) * (c - self.nearest) * (2 * x - self.nearest - c)
-        p = array_module(x).exp(logits.clip(-40, None))  # below that, only slow subnormals
-        p /= p.sum(axis=0)
-        return c, p, (p * c).sum(axis=0)
+
+def attraction(x: Array, c: Array, sigma: Array, nearest: Array) -> Array:
+    """p = softmax(-sigma * (x - c)^2), with a row for each center and a column for each x."""
+    # Softmax ignores a shift, so measure from the nearest center n. Then nothing overflows:
+    # (x - n)^2 - (x - c)^2 = (c - n)(2x - n - c), which is never above zero.
+    logits = (c - nearest) * (2 * x - nearest - c) * sigma
+    p = array_module(x).exp(logits.clip(-40, 40))  # below -40 lie only slow subnormals
+    p /= p.sum(axis=0)
+    return p
 
 
 def nearest_codes(x: Array, centers: Array) -> Array:

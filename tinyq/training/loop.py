@@ -10,7 +10,7 @@ from tinyq.backend import Array
 from tinyq.training.batches import as_inputs
 
 LABEL_SMOOTHING = 0.1
-SCALE_RATE = 5  # Adam steps a scale's logarithm, which can take a higher rate than a weight
+SCALE_RATE = 10  # Adam steps a scale's logarithm, which can take a higher rate than a weight
 EVALUATION_BATCH = 250  # small enough that a convolution's patches take little memory
 
 

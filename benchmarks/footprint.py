@@ -1,0 +1,52 @@
+"""What tinyq costs besides a step: the import, a whole run, memory, long tapes."""
+
+import json
+import statistics
+import subprocess
+import sys
+import time
+
+import tinyq as tq
+from tinyq.table import Table
+
+# Notes the peak memory each time that train_mnist prints an epoch's line. Linux counts it in kB.
+_DEFAULT_RUN = """
+import builtins, json, resource, sys, tinyq
+peaks, unit = [], 1e6 if sys.platform == "darwin" else 1e6 / 1024
+builtins.print = lambda *_, **__: peaks.append(resource.getrusage(0).ru_maxrss / unit)
+result = tinyq.train_mnist(backend=sys.argv[1])
+json.dump([peaks, [epoch.seconds for epoch in result.history]], sys.stdout)
+"""
+
+
+def python(code: str, *arguments: str) -> tuple[float, str]:
+    """Run code in a new process, and return its wall time and its output."""
+    started = time.perf_counter()
+    done = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, check=True)
+    return time.perf_counter() - started, done.stdout.decode()
+
+
+def tape_seconds(length: int) -> float:
+    started, x = time.perf_counter(), tq.Tensor(0.0, requires_grad=True)
+    for _ in range(length):
+        x = x + 1
+    x.backward()
+    return time.perf_counter() - started
+
+
+def measure(backend: str) -> Table:
+    imports = [[python(f"import {name}")[0] for name in ("tinyq", "numpy")] for _ in range(41)]
+    tapes = [[tape_seconds(length) for length in (20_000, 2000)] for _ in range(9)]
+    ours, numpys, long, short = (
+        statistics.median(column) for runs in (imports, tapes) for column in zip(*runs, strict=True)
+    )
+    seconds, output = python(_DEFAULT_RUN, backend)
+    peaks, epochs = json.loads(output)
+    rows = [
+        ("train_mnist(), whole process", f"{seconds:.1f} s"),
+        ("peak memory after each epoch, MB", " ".join(f"{peak:.0f}" for peak in peaks)),
+        ("seconds in each epoch", " ".join(f"{epoch:.2f}" for epoch in epochs)),
+        ("import tinyq / import numpy", f"{ours:.3f} s / {numpys:.3f} s = {ours / numpys:.2f}"),
+        ("tape of 20,000 ops / of 2,000", f"{long:.3f} s / {short:.3f} s = {long / short:.1f}"),
+    ]
+    return Table(("footprint", "measured"), rows)
