@@ -97,8 +97,8 @@ def pieces(*arrays: Array) -> list[list[Array]]:
 
 def freeze(array: Array) -> Array:
     """Make an array read-only where the backend can: CuPy has no such flag."""
-    if isinstance(array, np.generic):  # NumPy turns 0-d results into scalars
-        array = np.asarray(array)
     if isinstance(array, np.ndarray):
-        array.setflags(False)
+        array.setflags(write=False)
+    elif isinstance(array, np.generic):  # NumPy turns 0-d results into scalars
+        return freeze(np.asarray(array))
     return array

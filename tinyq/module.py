@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self
@@ -109,9 +110,10 @@ class Module:
         return self
 
     def _backend(self) -> str:
-        for _, member in self._walk():
-            if isinstance(member, State) and not isinstance(member, HostBuffer):
-                return backend_of(member._data)
+        if "cupy" in sys.modules:  # without it, there is no need to look
+            for _, member in self._walk():
+                if isinstance(member, State) and not isinstance(member, HostBuffer):
+                    return backend_of(member._data)
         return get_backend()
 
     # Saving

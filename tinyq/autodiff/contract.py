@@ -52,6 +52,8 @@ class Signature:
 
 def refuse_tensor_settings(op_class: type, settings: Iterable[object]) -> None:
     for setting in settings:
+        if isinstance(setting, (int, float)):
+            continue
         if isinstance(setting, (list, tuple)):
             refuse_tensor_settings(op_class, setting)
         elif isinstance(setting, dict):

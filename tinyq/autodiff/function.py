@@ -72,7 +72,7 @@ class Function:
             output = self.forward(*arrays)
         except (ValueError, IndexError) as error:
             contract.explain_failure(self, "forward", error, arrays)
-        return freeze(contract.checked_output(self, output, arrays))
+        return contract.checked_output(self, output, arrays)
 
     def _run_backward(self, grad: Array) -> Gradients:
         try:

@@ -255,7 +255,7 @@ class Tensor(Guards):
     __hash__ = object.__hash__
 
     def __bool__(self) -> bool:
-        return bool(self.item())
+        return bool(self.item() if self._data.ndim else self._data)
 
     def __len__(self) -> int:
         return len(self._data)

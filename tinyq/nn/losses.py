@@ -80,8 +80,8 @@ def _checked_labels(labels: Array, logits: Tensor) -> Array:
     if labels.dtype.kind not in "iu":
         raise BadTypeError(f"labels must be a plain array of integers, not of {labels.dtype}.")
     classes = logits.shape[1]
-    if is_on_host and (wrong := (labels < 0) | (labels >= classes)).any():
+    if is_on_host and len(wrong := labels[(labels < 0) | (labels >= classes)]):
         raise BadValueError(
-            f"Label {labels[wrong][0]} is out of range: {classes} classes have 0 to {classes - 1}."
+            f"Label {wrong[0]} is out of range: {classes} classes have 0 to {classes - 1}."
         )
     return to_backend(labels, backend_of(logits._data))

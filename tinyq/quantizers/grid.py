@@ -26,8 +26,8 @@ def code_range(qmin: int, qmax: int) -> tuple[int, int]:
 def with_grid(x: TensorLike, **grid: TensorLike) -> list[Tensor]:
     """Return x and its grid as tensors, once they are seen to fit. The first is a step size."""
     tensors = as_tensors((x, *grid.values()))
-    for name, tensor in zip(grid, tensors[1:], strict=True):
-        _require_fit(name, tensor.shape, tensors[0].shape)
+    for position, name in enumerate(grid, 1):
+        _require_fit(name, tensors[position]._data.shape, tensors[0]._data.shape)
     require_above_zero(next(iter(grid)), tensors[1])
     return tensors
 
