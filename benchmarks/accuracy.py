@@ -3,6 +3,7 @@
 import argparse
 import statistics
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import tinyq as tq
 from tinyq.table import Table
 from tinyq.tools.summary import widths
+from tinyq.training.recipes import RECIPES
 
 RUNS: dict[str, dict[str, Any]] = {
     "default": {},
@@ -19,6 +21,7 @@ RUNS: dict[str, dict[str, Any]] = {
     **{name: {"quantizer": name} for name in ("ste", "lsq", "zero-point")},
     "soft": {"quantizer": "soft", "bits": 2},
     **{n: {"quantizer": n} for n in ("pact", "dorefa", "dsq", "stochastic", "ternary", "bitnet")},
+    "batch-norm": {"quantizer": replace(RECIPES["lsq+"], batch_norm=True)},
     "no-augment": {"augment": False},
     "cnn": {"model": "cnn"},
 }

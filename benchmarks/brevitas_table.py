@@ -72,7 +72,7 @@ def trained_accuracy(name: str, seed: int, validation: int) -> float:
     tq.manual_seed(seed)
     model = Network(width, int(name[4]), int(name[6]), dropout)
     result = tq.train_mnist(
-        model=model, epochs=epochs, batch_size=batch_size, lr=0.02, seed=seed,
+        model=model, epochs=epochs, batch_size=batch_size, lr=0.02, weight_decay=0, seed=seed,
         validation=validation, augment=False, progress=False,
     )  # fmt: skip
     for layer in model.layers:

@@ -165,6 +165,7 @@ def _add_training_flags(add: Any) -> None:
         "hidden": {"type": int, "nargs": "*", "metavar": "SIZE"},
         "model": {"choices": ("mlp", "cnn"), "help": "by default, mlp."},
         "lr": {"type": float},
+        "weight_decay": {"type": float},
         "data": {"metavar": "PATH", "help": "a folder of IDX files or a Keras .npz."},
         "backend": {"choices": BACKENDS},
         **dict.fromkeys(("augment", "track_codes", "progress"), switch),

@@ -64,6 +64,7 @@ def test_the_losses(smoothing):
         "SGD(groups, 0.1)",
         "SGD(groups, 0.1, momentum=0.9, weight_decay=0.1)",
         "Adam(groups)",
+        "Adam(groups, 0.1, weight_decay=0.3, decoupled_weight_decay=True)",
         "Adam(groups, 0.1, weight_decay=0.1, betas=(0.8, 0.9), eps=0.01)",
     ],
 )

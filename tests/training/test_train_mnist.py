@@ -120,6 +120,7 @@ def test_augmentation_shifts_by_one_pixel_at_most(augment, places):
         ({"epochs": 0}, "epochs"),
         ({"batch_size": 1.5}, "batch_size"),
         ({"lr": float("nan")}, "lr"),
+        ({"weight_decay": -1}, "weight_decay"),
         ({"seed": -1}, "seed"),
         ({"backend": "cuda"}, "'numpy', 'cupy'"),
         ({"train_size": 2500, "validation": 1000}, "from 1 to 2000"),

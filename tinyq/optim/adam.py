@@ -15,6 +15,8 @@ class Adam(Optimizer):
 
     Each step is about `lr` long, which can be all of a weight scale. So a positive parameter takes
     the step on its logarithm, and changes by a share of its size.
+
+    Weight decay is added to the gradient. If decoupled, it bypasses m and v, as in AdamW.
     """
 
     moments = ("m", "v")
@@ -27,8 +29,10 @@ class Adam(Optimizer):
         *,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
+        decoupled_weight_decay: bool = False,
         allow_unused: bool = False,
     ) -> None:
+        self._decouples_decay = decoupled_weight_decay
         super().__init__(
             params, allow_unused, lr=lr, weight_decay=weight_decay, betas=betas, eps=eps
         )

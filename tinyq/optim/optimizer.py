@@ -20,6 +20,7 @@ class Optimizer:
     """A subclass names its `moments` and writes `_updated`."""
 
     moments: ClassVar[tuple[str, ...]]  # the arrays kept for each parameter
+    _decouples_decay = False
 
     def __init__(self, params: Params, allow_unused: bool, **defaults: Any) -> None:
         if not isinstance(params, Iterable) or isinstance(params, Parameter):
@@ -51,9 +52,12 @@ class Optimizer:
         for parameter, group in active:
             if (grad := parameter._grad) is None:
                 continue
-            if group["weight_decay"] and parameter.decay:
-                grad = grad + group["weight_decay"] * parameter.data
+            decay = group["weight_decay"] if parameter.decay else 0
+            if decay and not self._decouples_decay:
+                grad = grad + decay * parameter.data
             new = self._updated(parameter, grad, group, self._next_state(parameter))
+            if decay and self._decouples_decay:
+                new -= float(group["lr"] * decay) * parameter.data
             parameter._swap(_constrained(parameter, new))
 
     def _updated(self, parameter: Parameter, grad: Array, group: Group, state: Group) -> Array:

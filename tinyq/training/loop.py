@@ -1,7 +1,6 @@
 """The training loop. It is short, and written to be copied."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from tinyq import nn, optim, quantizers
 from tinyq.autodiff.context import no_grad
@@ -11,6 +10,7 @@ from tinyq.training.batches import as_inputs
 
 LABEL_SMOOTHING = 0.1
 SCALE_RATE = 10  # Adam steps a scale's logarithm, which can take a higher rate than a weight
+CENTER_RATE = 5  # times the span of the centers
 EVALUATION_BATCH = 250  # small enough that a convolution's patches take little memory
 
 
@@ -41,15 +41,17 @@ def accuracy(model: nn.Module, images: Array, labels: Array) -> float:
     return int(correct) / len(images)
 
 
-def parameter_groups(model: nn.Module, lr: float) -> list[dict[str, Any]]:
+def adam_for(model: nn.Module, lr: float, weight_decay: float) -> optim.Adam:
     """Give each parameter of a calibrated model a rate that suits its units."""
     rates: dict[Tensor, float]
     rates = {p: lr * SCALE_RATE if p.positive else lr for p in model.parameters()}
     for _, module in model.named_modules():
         if isinstance(module, quantizers.SoftQuantizer) and module.centers in rates:
             centers = module.centers.numpy()  # at a weight's rate, one step could swap two
-            rates[module.centers] = lr * SCALE_RATE * float(centers.max() - centers.min())
-    return [
-        {"params": [p for p in rates if rates[p] == rate], "lr": rate}
-        for rate in dict.fromkeys(rates.values())
+            rates[module.centers] = lr * CENTER_RATE * float(centers.max() - centers.min())
+    # A clipped weight gets no gradient. Decay is what brings it back onto the grid.
+    groups = [
+        {"params": p, "lr": rate, "weight_decay": weight_decay if p.ndim > 1 else 0}
+        for p, rate in rates.items()
     ]
+    return optim.Adam(groups, decoupled_weight_decay=True)

@@ -9,12 +9,20 @@ from tinyq import nn
 from tinyq.autodiff.context import context, no_grad
 from tinyq.backend import get_backend, to_backend, using_backend
 from tinyq.data import Dataset, load, mnist
-from tinyq.errors import BadValueError, StateError, one_of, positive_number, whole_number
+from tinyq.errors import (
+    BadValueError,
+    StateError,
+    one_of,
+    positive_number,
+    real_number,
+    whole_number,
+)
 from tinyq.files import PathLike
 from tinyq.seeding import manual_seed, rewinding
 from tinyq.tools.summary import widths
 from tinyq.training import models
 from tinyq.training.batches import Batches
+from tinyq.training.loop import adam_for
 from tinyq.training.recipes import Recipe, Scheme
 from tinyq.training.result import Result
 from tinyq.training.run import Run, Split
@@ -32,6 +40,7 @@ def train_mnist(
     epochs: int = 10,
     batch_size: int = 128,
     lr: float = 3e-3,
+    weight_decay: float = 0.3,
     seed: int = 0,
     data: Dataset | PathLike | None = None,
     train_size: int | None = None,
@@ -43,22 +52,23 @@ def train_mnist(
 ) -> Result:
     """Train a quantized network on MNIST with Adam, a cosine schedule and label smoothing.
 
-    quantizer:    a Recipe, or the name of one.
-    bits:         the width of the weights. 1 trains a binary network.
-    act_bits:     the width of the hidden activations; by default, bits.
-    hidden:       the sizes of the hidden linear layers.
-    model:        "mlp", "cnn", or your own module, which is fed (N, 28, 28) and trained in place.
-    epochs:       passes over the training images.
-    batch_size:   images in each step.
-    lr:           Adam's rate at the first step.
-    seed:         the same seed gives the same result.
-    data:         a Dataset or a path for tq.data.load, in place of MNIST.
-    train_size:   how many training images to use; by default, all.
-    validation:   how many training images to hold out, for tuning.
-    augment:      shift each training image by up to one pixel, at random.
-    track_codes:  count the weights that change code and that oscillate, in the history.
-    backend:      "numpy" or "cupy".
-    progress:     show a bar, and a line for each epoch.
+    quantizer:     a Recipe, or the name of one.
+    bits:          the width of the weights. 1 trains a binary network.
+    act_bits:      the width of the hidden activations; by default, bits.
+    hidden:        the sizes of the hidden linear layers.
+    model:         "mlp", "cnn", or your own module, which is fed (N, 28, 28) and trained in place.
+    epochs:        passes over the training images.
+    batch_size:    images in each step.
+    lr:            Adam's rate at the first step.
+    weight_decay:  each step shrinks the weights by this times the rate.
+    seed:          the same seed gives the same result.
+    data:          a Dataset or a path for tq.data.load, in place of MNIST.
+    train_size:    how many training images to use; by default, all.
+    validation:    how many training images to hold out, for tuning.
+    augment:       shift each training image by up to one pixel, at random.
+    track_codes:   count the weights that change code and that oscillate, in the history.
+    backend:       "numpy" or "cupy".
+    progress:      show a bar, and a line for each epoch.
 
     >>> result = tq.train_mnist(bits=2, epochs=1, train_size=5000, progress=False)
     >>> result.accuracy > 0.8
@@ -67,6 +77,7 @@ def train_mnist(
     scheme, sizes = Scheme(quantizer, bits, act_bits), _layer_sizes(hidden)
     epochs, batch_size = whole_number("epochs", epochs), whole_number("batch_size", batch_size)
     lr, seed = positive_number("lr", lr), whole_number("seed", seed, 0)
+    weight_decay = real_number("weight_decay", weight_decay)
     if not context.recording:
         raise StateError("train_mnist needs the tape: call it outside tq.no_grad().")
     if not isinstance(model, nn.Module):
@@ -92,8 +103,9 @@ def train_mnist(
             model = MODELS[model](scheme, sizes, dataset.classes)
         batches = Batches(*train, batch_size, augment)
         _calibrate(model.to(backend), batches, dataset.classes)
+        optimizer = adam_for(model, lr, weight_decay)
         run = Run(model, batches, held_out, test, progress)
-        return run.train(epochs, lr, track_codes, f"{name}, {widths(model)}")
+        return run.train(optimizer, epochs, track_codes, f"{name}, {widths(model)}")
 
 
 def as_dataset(data: Dataset | PathLike | None) -> Dataset:

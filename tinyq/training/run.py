@@ -13,7 +13,7 @@ from tinyq.autodiff.trace import first_non_finite, trace
 from tinyq.backend import Array, array_module, backend_of, to_numpy
 from tinyq.errors import StateError
 from tinyq.training.batches import Batches
-from tinyq.training.loop import accuracy, parameter_groups, train_epoch
+from tinyq.training.loop import accuracy, train_epoch
 from tinyq.training.oscillation import CodeTracker, all_weight_codes
 from tinyq.training.result import Epoch, Result
 
@@ -31,8 +31,8 @@ class Run:
         self.held_out, self.test = held_out, test
         self.history: list[Epoch] = []
 
-    def train(self, epochs: int, lr: float, track_codes: bool, recipe: str) -> Result:
-        self.optimizer = optim.Adam(parameter_groups(self.model, lr))
+    def train(self, optimizer: optim.Adam, epochs: int, track_codes: bool, recipe: str) -> Result:
+        self.optimizer = optimizer
         self.schedule = optim.CosineAnnealingLR(self.optimizer, epochs * len(self.batches))
         self.tracker = CodeTracker(all_weight_codes(self.model)) if track_codes else None
         interrupted = False

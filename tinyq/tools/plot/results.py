@@ -5,11 +5,11 @@ from itertools import cycle
 from typing import Any
 
 import numpy as np
-from matplotlib.ticker import LogFormatter, MaxNLocator
+from matplotlib.ticker import MaxNLocator
 
 from tinyq.backend import Array, to_numpy
 from tinyq.errors import BadValueError
-from tinyq.tools.plot.style import COLORS, GREY, MARKERS, RED, Figure, panels
+from tinyq.tools.plot.style import COLORS, GREY, MARKERS, RED, Figure, logarithmic, panels
 
 MOST_DIGITS = 100
 
@@ -36,7 +36,9 @@ def history(history: Any) -> Figure:
         for (name, values), marker in zip(lines.items(), cycle(MARKERS)):
             label = name.replace("_quantizer", "").replace("weight.scale", "weight")
             axes.plot([e.epoch for e in epochs], values, marker=marker, markersize=4, label=label)
-        axes.set(xlabel="epoch", ylabel=quantity, yscale="log" if "scale" in quantity else "linear")
+        axes.set(xlabel="epoch", ylabel=quantity)
+        if "scale" in quantity:
+            logarithmic(axes.yaxis)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         if any(lines):
             axes.legend(fontsize=8, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
@@ -63,9 +65,8 @@ def comparison(comparison: Any) -> Figure:
             by_bits.errorbar([row.bits for row in own], means, spreads, **style)
     by_bits.set(xlabel="bits", ylabel="test accuracy, %")
     by_bits.set_xticks(sorted({row.bits for row in rows} - {32}))
-    by_size.set(xlabel="packed size, kB", ylabel="test accuracy, %", xscale="log")
-    by_size.xaxis.set_major_formatter(LogFormatter())
-    by_size.xaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.5)))
+    by_size.set(xlabel="packed size, kB", ylabel="test accuracy, %")
+    logarithmic(by_size.xaxis)
     figure.legend(loc="outside right upper", fontsize=9)
     return figure
 

@@ -4,6 +4,7 @@ import io
 from typing import Any
 
 import matplotlib.figure
+from matplotlib.ticker import LogLocator, NullLocator
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 COLORS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000")
@@ -37,3 +38,11 @@ def panels(
         axes.grid(alpha=0.25)
         axes.set_axisbelow(True)
     return figure, all_axes
+
+
+def logarithmic(axis: Any) -> None:
+    """Put an x or y axis on a log scale, with plain numbers at 1, 2 and 5."""
+    axis.axes.set(**{f"{axis.axis_name}scale": "log"})
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_locator(NullLocator())
