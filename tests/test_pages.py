@@ -1,0 +1,112 @@
+"""The chapters, the README and the docs."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tinyq as tq
+from tinyq.training.recipes import RECIPES
+from tutorials.run import BLOCK, PAGES, ROOT, run_page
+
+pytestmark = pytest.mark.host
+CHAPTERS = sorted(ROOT.glob("tutorials/[0-9]*.md"))
+
+
+def each(pages):
+    return pytest.mark.parametrize("page", pages, ids=[str(p.relative_to(ROOT)) for p in pages])
+
+
+def text(page):
+    return page.read_text(encoding="utf-8")
+
+
+def links(page):
+    """Each link within the project, as a path and an anchor."""
+    prose = re.sub(r"(?ms)^(```|~~~).*?^\1$|`[^`\n]*`", "", text(page))
+    found = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose)
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in found]
+
+
+@pytest.mark.tutorial
+@each(PAGES)
+def test_the_code_prints_what_the_page_shows(page):
+    assert run_page(page) == []
+
+
+@each(PAGES)
+def test_every_link_and_figure_is_there(page):
+    for target, anchor in links(page):
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", text(target).lower())
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_every_figure_is_drawn_by_the_code_of_a_page():
+    blocks = [(page, block) for page in PAGES for block in BLOCK.finditer(text(page))]
+    drawn = {page.parent / block["figure"] for page, block in blocks if block["figure"]}
+    assert drawn == {*ROOT.glob("tutorials/figures/*"), *ROOT.glob("docs/figures/*")}
+
+
+@each(CHAPTERS)
+def test_a_chapter_is_listed_and_has_a_picture_a_source_and_solved_exercises(page):
+    assert (page, "") in links(ROOT / "tutorials/README.md")
+    assert {".png", ".py"} <= {target.suffix for target, _ in links(page)}
+    checks = re.findall(r"def (check_\w+)", text(page))
+    solutions = re.findall(r"(?s)<details>(.*?)</details>", text(page))
+    assert 1 <= len(checks) <= 3
+    assert all(f"\n{check}(" in code for check, code in zip(checks, solutions, strict=True))
+
+
+def test_the_docs_name_everything_public():
+    reference = text(ROOT / "docs/api.md") + text(ROOT / "docs/quantizers.md")
+    modules = (tq, tq.nn, tq.optim, tq.quantizers, tq.data, tq.integer, tq.plot)
+    names = [*RECIPES, *(name for module in modules for name in module.__all__)]
+    assert [name for name in names if not re.search(rf'[`."]{re.escape(name)}\W', reference)] == []
+
+
+@pytest.mark.parametrize(
+    ("comment", "shown", "passes"),
+    [
+        ("", "97.0% in 10 s", True),
+        ("", "97.1% in 10 s", False),
+        ("<!-- varies: 1 point, 20% -->\n", "97.9% in  12 s", True),
+        ("<!-- varies: 1 point, 20% -->\n", "98.1% in 10 s", False),
+        ("<!-- varies: 1 point, 20% -->\n", "97.0% in 13 s", False),
+        ("<!-- varies: 1 point, 20% -->\n", "97.0% at 10 s", False),
+    ],
+)
+def test_the_runner_notices_a_stale_output_and_can_write_it_anew(tmp_path, comment, shown, passes):
+    page, code = tmp_path / "page.md", f'{comment}```python\nprint("97.0% in 10 s")\n```\n'
+    page.write_text(f"{code}\n```text\n{shown}\n```\n")
+    assert (run_page(page) == []) == passes
+    run_page(page, update=True)
+    assert page.read_text() == f"{code}\n```text\n97.0% in 10 s\n```\n"
+
+
+def shell(command, folder):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return subprocess.check_output(command, shell=True, cwd=folder, env=os.environ | {"PATH": path})
+
+
+@pytest.mark.tutorial
+def test_the_commands_that_run_a_chapter_and_make_it_a_notebook(tmp_path):
+    run, notebook = re.findall(r"```sh\n(.*)\n```", text(ROOT / "tutorials/README.md"))
+    shutil.copytree(ROOT / "tutorials", tmp_path / "tutorials")
+    assert b"39.0 26.0 13.0" in shell(run, tmp_path)
+
+    pytest.importorskip("jupytext")
+    convert, show = notebook.split(" && ")
+    shell(f"{convert} && {show} --help", tmp_path)  # a browser cannot open here
+    made = show.split()[-1]
+    shell(f"jupyter execute --inplace {made}", tmp_path)
+    cells = text(tmp_path / made)
+    assert "image/png" in cells
+    assert "<table>" in cells
+    assert r'"Correct.\n"' not in cells  # the solutions stay folded, and are not run
+    assert text(tmp_path / CHAPTERS[0].relative_to(ROOT)) == text(CHAPTERS[0])

@@ -1,0 +1,112 @@
+"""Run the code of Markdown pages, and compare what it prints with the output that they show.
+
+A `python` block may be followed by a `text` block with its output, and then, if it ends in a
+figure, by that figure's image. A comment on the line before the block can change the rules:
+
+    <!-- needs torch -->              skip it if that package or program is missing
+    <!-- varies: 2 points, 30% -->    it trains: percentages may differ by 2, other numbers by 30%
+"""
+
+import argparse
+import ast
+import contextlib
+import importlib.util
+import io
+import math
+import re
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("tutorials/*.md"))]
+BLOCK = re.compile(
+    r"(?P<source>(<!-- needs (?P<needs>\w+) -->\n)?"
+    r"(<!-- varies: (?P<points>[\d.]+) points?, (?P<share>\d+)% -->\n)?"
+    r"^(?P<fence>```|~~~)python\n(?P<code>.*?)^(?P=fence)\n)"
+    r"(\n```text\n(?P<shown>.*?)^```\n)?"
+    r"(?P<image>\n!\[[^\]]*\]\((?P<figure>[^)]+)\)\n)?",
+    re.MULTILINE | re.DOTALL,
+)
+NUMBER = re.compile(r"(-?\d[\d,]*(?:\.\d+)?(?:e[-+]\d+)?%?)")
+
+
+def run_page(page: Path, update: bool = False, echo: bool = False) -> list[str]:
+    """Return what is wrong with the page. With `update`, write its outputs and figures anew."""
+    text, namespace, problems = page.read_text(encoding="utf-8"), {"__name__": "page"}, []
+
+    def rerun(block: re.Match[str]) -> str:
+        line, needs = text.count("\n", 0, block.start("code")), block["needs"]
+        if needs and not (importlib.util.find_spec(needs) or shutil.which(needs)):
+            print(f"{page.name}:{line}: skipped, since {needs} is not installed")
+            return block[0]
+        output, figure = execute("\n" * line + block["code"], str(page), namespace)
+        if echo:
+            print(re.sub(r"(?m)^(?=.)", "| ", block["code"]), output, sep="\n", flush=True)
+        if bool(figure) != bool(block["figure"]):
+            problems.append(f"{page.name}:{line}: a figure and its image must come together")
+        elif figure:
+            figure.savefig(page.parent / block["figure"] if update else io.BytesIO())
+        if not update and not agrees(output, block):
+            problems.append(f"{page.name}:{line} shows\n{block['shown']}\nbut prints\n{output}")
+        return block["source"] + (output and f"\n```text\n{output}```\n") + (block["image"] or "")
+
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        updated = BLOCK.sub(rerun, text)
+    if update:
+        page.write_text(updated, encoding="utf-8")
+    return problems
+
+
+def execute(code: str, file_name: str, namespace: dict[str, Any]) -> tuple[str, Any]:
+    """Run a block as a notebook runs a cell. Return its output, and the figure that it ends in."""
+    tree, printed, value = ast.parse(code, file_name), io.StringIO(), None
+    last = tree.body[-1]
+    with contextlib.redirect_stdout(printed):
+        if isinstance(last, ast.Expr):
+            tree.body.pop()
+        exec(compile(tree, file_name, "exec"), namespace)
+        if isinstance(last, ast.Expr):
+            value = eval(compile(ast.Expression(last.value), file_name, "eval"), namespace)
+        if value is not None and not hasattr(value, "savefig"):
+            print(repr(value))
+    output = "".join(line.rstrip() + "\n" for line in printed.getvalue().splitlines())
+    return output, value if hasattr(value, "savefig") else None
+
+
+def agrees(output: str, block: re.Match[str]) -> bool:
+    shown = block["shown"] or ""
+    if not block["points"]:
+        return output == shown
+    ours, theirs = NUMBER.split(output), NUMBER.split(shown)
+    if [words.split() for words in ours[::2]] != [words.split() for words in theirs[::2]]:
+        return False
+    for pair in zip(ours[1::2], theirs[1::2], strict=True):
+        a, b = (float(number.replace(",", "").rstrip("%")) for number in pair)
+        if pair[1].endswith("%"):
+            if abs(a - b) > float(block["points"]):
+                return False
+        elif not math.isclose(a, b, rel_tol=int(block["share"]) / 100):
+            return False
+    return True
+
+
+def main() -> bool:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("pages", nargs="*", type=Path, default=PAGES, help="by default, all")
+    parser.add_argument("--update", action="store_true", help="write outputs and figures anew")
+    options, problems = parser.parse_args(), []
+    for page in options.pages:
+        if not page.is_file():
+            parser.error(f"{page} is not a file")
+        problems += run_page(page.resolve(), options.update, echo=not options.update)
+    print(*problems, sep="\n", end="\n" * bool(problems), file=sys.stderr)
+    return bool(problems)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
