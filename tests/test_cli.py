@@ -84,6 +84,9 @@ def test_export_to_onnx(tinyq):
     [
         ("train --bits 12", "from 2 to 8"),
         ("train --save nowhere/model", "does not exist"),
+        ("train --save models/", "Name a file"),
+        ("summary ~nobody-here/model", "does not exist"),
+        ("export model.npz -o " + "long" * 80, "too long"),
         ("train --data 7.png", "Dataset"),
         ("summary missing.npz", "missing.npz does not exist"),
         ("summary 7.png", "not an .npz"),

@@ -15,7 +15,7 @@ Shape: TypeAlias = tuple[int, ...]
 
 BACKENDS = ("numpy", "cupy")
 _INSTALL = (
-    'In your clone of tinyq, run pip install ".[cuda12]" or pip install ".[cuda13]", '
+    'In your clone of tinyq, run pip install -e ".[cuda12]" or pip install -e ".[cuda13]", '
     "whichever matches the CUDA version that nvidia-smi prints."
 )
 _active = "numpy"

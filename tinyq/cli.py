@@ -5,7 +5,6 @@ import inspect
 import re
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ import numpy as np
 import tinyq as tq
 from tinyq.backend import BACKENDS, Array, using_backend
 from tinyq.errors import BadValueError
-from tinyq.files import read_archive, reading, require_writable
+from tinyq.files import as_path, read_archive, reading, require_writable
 from tinyq.integer.model import FORMAT as PACKED
 from tinyq.module import evaluating
 from tinyq.table import Table
@@ -30,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(argv))
     try:
         return int(options.pop("command")(**options) or 0)
-    except tq.TinyQError as error:
+    except (tq.TinyQError, OSError) as error:
         print(f"tinyq: {error}", file=sys.stderr)
     except MemoryError as error:
         print(f"tinyq: out of memory. {error}", file=sys.stderr)
@@ -95,17 +94,17 @@ def predict(model: str, images: list[str], show: bool) -> bool:
 
 def export(model: str, format: str, output: str | None, name: str, input_shape: list[int]) -> None:
     """Write a saved model as packed integers, as C source, or as an ONNX graph."""
-    loaded, source = _open(model), Path(model).expanduser()
+    loaded, source = _open(model), as_path(model)
     suffix = {"packed": ".packed.npz", "c": "_c", "onnx": ".onnx"}[format]
-    target = Path(output).expanduser() if output else source.with_name(source.stem + suffix)
-    if target.exists() and target.samefile(source):
+    target = output or str(source.with_name(source.stem + suffix))
+    if as_path(target).exists() and as_path(target).samefile(source):
         raise BadValueError(f"Writing {target} would replace the model. Choose another --output.")
     is_packed = isinstance(loaded, tq.integer.IntegerModel)
     if format == "onnx":
         if is_packed:
             raise BadValueError(f"{model} is packed. ONNX is written from the checkpoint.")
         tq.integer.to_onnx(loaded, target, input_shape)
-        after = f"{target.stat().st_size:,} B"
+        after = f"{as_path(target).stat().st_size:,} B"
     else:
         integer = loaded if is_packed else tq.integer.convert(loaded, input_shape)
         if format == "c":
@@ -113,7 +112,7 @@ def export(model: str, format: str, output: str | None, name: str, input_shape: 
             after = f"{integer.nbytes:,} B of packed numbers, in {files}"
         else:
             integer.save(target)
-            after = f"{target.stat().st_size:,} B"
+            after = f"{as_path(target).stat().st_size:,} B"
     floats = "" if is_packed else f" ({model_bytes(loaded)[1]:,} B of float32 weights)"
     print(f"before  {model}: {source.stat().st_size:,} B{floats}\nafter   {target}: {after}")
 
@@ -128,7 +127,10 @@ def _logits(model: Any, inputs: Array) -> Array:
     if isinstance(model, tq.integer.IntegerModel):
         return model.scores(model.encode(inputs.reshape(1, -1))) * model.output_scale
     with evaluating(model):
-        return model(inputs).numpy()
+        logits = model(inputs).numpy()
+    if logits.ndim != 2:
+        raise BadValueError(f"The model gives shape {logits.shape}, not a score for each class.")
+    return logits
 
 
 def _parser() -> argparse.ArgumentParser:

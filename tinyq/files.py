@@ -25,7 +25,7 @@ _HEADER = "__tinyq__"
 def as_path(path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise BadTypeError(f"Expected the path of a file, not a {type(path).__name__}.")
-    return Path(path).expanduser()
+    return Path(os.path.expanduser(path))
 
 
 def require_writable(path: PathLike) -> Path:
@@ -33,7 +33,7 @@ def require_writable(path: PathLike) -> Path:
     target = as_path(path).resolve()
     if not target.parent.is_dir():
         raise MissingFileError(f"Cannot write {path}: the folder {target.parent} does not exist.")
-    if target.exists() and not target.is_file():
+    if str(path).endswith(os.sep) or (os.path.exists(target) and not target.is_file()):
         raise FileAccessError(f"Cannot write {path}: it is a folder or a device. Name a file.")
     if not os.access(target.parent, os.W_OK):
         raise FileAccessError(f"Cannot write {path}: its folder is read-only.")

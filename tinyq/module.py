@@ -15,7 +15,7 @@ from tinyq.autodiff.context import no_grad
 from tinyq.autodiff.guards import unknown_attribute
 from tinyq.autodiff.parameter import HostBuffer, Parameter, State
 from tinyq.autodiff.tensor import Tensor, TensorLike, float_copy
-from tinyq.backend import Array, array_module, backend_of, get_backend, usable
+from tinyq.backend import Array, backend_of, get_backend, usable
 from tinyq.errors import BadTypeError, BadValueError
 
 
@@ -46,9 +46,10 @@ class Module:
     def _as_input(self, x: TensorLike) -> Tensor:
         if isinstance(x, Tensor):
             return x
-        if hasattr(x, "dtype") and x.dtype.kind in "iu":
+        dtype = getattr(_first_item(x), "dtype", np.dtype(float))
+        if dtype.kind in "iu" if isinstance(dtype, np.dtype) else "int" in str(dtype):  # or torch's
             raise BadTypeError(
-                f"{type(self).__name__} takes floats, not {x.dtype}: raw 0-255 pixels would score "
+                f"{type(self).__name__} takes floats, not {dtype}: raw 0-255 pixels would score "
                 "badly in silence. Write model(images / 255), or x.astype('float32') if the "
                 "values are right as they are."
             )
@@ -124,6 +125,10 @@ class Module:
 
     def load_state_dict(self, state: Mapping[str, Array]) -> None:
         """Take every value from `state`. If any does not fit, raise and change nothing."""
+        if not isinstance(state, Mapping):
+            raise BadTypeError(
+                "load_state_dict takes a dict. For a file, write tq.load(path, model)."
+            )
         own, owners = self._state(), dict([("", self), *self._walk()])
         if own.keys() != state.keys():
             raise BadValueError(
@@ -193,9 +198,16 @@ def evaluating(model: Module) -> Iterator[None]:
 
 
 def _is_plain_data(value: Any) -> bool:
+    item = _first_item(value)
+    return isinstance(item, int | float) or (
+        hasattr(item, "__array__") and not isinstance(item, Tensor)
+    )
+
+
+def _first_item(value: Any) -> Any:
     while isinstance(value, list | tuple) and value:
         value = value[0]
-    return isinstance(value, int | float | np.generic | array_module(value).ndarray)
+    return value
 
 
 def _flatten(members: Iterable[tuple[Any, Any]], prefix: str = "") -> Iterator[tuple[str, Any]]:

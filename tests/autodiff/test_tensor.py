@@ -146,3 +146,8 @@ def test_a_shape_error_names_the_op_and_the_shapes():
 def test_pytorch_spellings_name_the_tinyq_one(theirs, ours):
     with refused(ours):
         eval(theirs, {"x": leaf(X), "tq": tq})
+
+
+def test_pytorchs_transpose_of_a_matrix_warns_that_it_changes_nothing():
+    with pytest.warns(UserWarning, match=r"write x\.T"):
+        assert leaf(X).transpose(0, 1).shape == X.shape

@@ -89,3 +89,33 @@ def test_a_damaged_image_is_refused_by_name_or_still_an_image(tmp_path, name):
             messages.append(str(error))
     assert len(messages) > 10
     assert all(name in message for message in messages)
+
+
+ROWS, COLUMNS = np.mgrid[:600, :800]
+LIGHTS = {
+    "lamp": 0.45 + 0.7 * np.exp(-((COLUMNS - 400) ** 2 + (ROWS - 300) ** 2) / (2 * 175**2)),
+    "vignette": 1 - 2e-6 * ((COLUMNS - 400) ** 2 + (ROWS - 300) ** 2),
+    "sunlit corner": np.where((COLUMNS > 600) & (ROWS > 400), 1.2, 0.7),
+    "a phone's shadow": np.where((abs(COLUMNS - 600) < 125) & (ROWS > 350), 0.6, 1),
+}
+
+
+def read(page, tmp_path):
+    page.save(tmp_path / "digit.png")
+    return tq.data.read_digit(tmp_path / "digit.png").ravel()
+
+
+@pytest.mark.parametrize("light", LIGHTS.values(), ids=LIGHTS)
+def test_light_and_shade_are_not_taken_for_ink(tmp_path, light):
+    page = Image.new("L", (800, 600), 200)
+    ImageDraw.Draw(page).line([(310, 175), (490, 175), (375, 425)], fill=50, width=3)
+    lit = Image.fromarray(np.uint8(np.asarray(page) * light))
+    assert np.corrcoef(read(lit, tmp_path), read(page, tmp_path))[0, 1] > 0.9
+
+
+@pytest.mark.parametrize("paper", ["white", (0, 0, 0, 0)])
+def test_a_bold_digit_may_fill_the_frame(tmp_path, paper):
+    page = Image.new("RGBA", (300, 300), paper)
+    ImageDraw.Draw(page).ellipse((100, 90, 189, 209), outline="black", width=22)
+    cropped = page.crop((100, 90, 190, 210))
+    assert np.corrcoef(read(cropped, tmp_path), read(page, tmp_path))[0, 1] > 0.95

@@ -41,6 +41,9 @@ EXAMPLES = {
     ),
     "a ReLU above the lowest code": lambda: sensors(lambda: q.LSQ(4), nn.ReLU(), below_zero()),
     "a ReLU after its quantizer": lambda: sensors(lambda: q.LSQ(4), q.LSQ(4), nn.ReLU()),
+    "a ReLU of channels that are always negative": lambda: sensors(
+        lambda: q.LSQ(4), nn.ReLU(), far_below_zero(), q.LSQ(4), nn.ReLU()
+    ),
     "BatchNorm after the ReLU": lambda: sensors(q.Ternary, nn.ReLU(), nn.BatchNorm1d(16), q.DSQ(4)),
     "binary": lambda: sensors(q.Binary, nn.BatchNorm1d(16), q.Binary(), leading=q.Binary()),
     "binary sums of zero": lambda: (
@@ -70,6 +73,12 @@ def below_zero():
     quantizer = q.LSQPlus(4, signed=False)
     quantizer.calibrate(np.linspace(-0.7, 2, 50))
     return quantizer
+
+
+def far_below_zero():
+    norm = nn.BatchNorm1d(16, momentum=0)
+    norm.running_mean.assign(np.full(16, -1.0))  # so each channel has the sign of its gain
+    return norm
 
 
 def example(name, count=1000):

@@ -171,6 +171,8 @@ def test_bad_inputs_are_refused():
     for inputs, message in [([[0.5, 1]], "integers"), ([[0, 256]], "0 to 255"), ([1, 2], "shape")]:
         with refused(message):
             integer.predict(inputs)
+    with refused("pixels from 0 to 1.*quantizer as its first layer"):
+        integer.encode([[-0.5, 0.5]])
 
 
 def test_packing_by_hand():

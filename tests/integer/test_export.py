@@ -32,7 +32,7 @@ def assert_c_agrees(integer, codes, folder, name="tinyq"):
 def test_c_gives_the_same_scores_bit_for_bit(name, tmp_path):
     model, inputs = example(name, count=200)
     integer = tq.integer.convert(model, inputs.shape[1:])
-    extremes = 1000 * np.sign(inputs[:20] - inputs.mean())
+    extremes = (1000 * np.sign(inputs[:20] - inputs.mean())).clip(inputs.min(), inputs.max())
     assert_c_agrees(integer, integer.encode(np.concatenate([inputs, extremes])), tmp_path)
 
 

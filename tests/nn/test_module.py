@@ -48,8 +48,17 @@ def test_a_state_that_does_not_fit_changes_nothing(change, message):
 
 def test_a_module_casts_floats_and_refuses_raw_pixels():
     assert fresh_model()(digits()[0].astype(np.float64)).dtype == np.float32
-    with refused("/ 255", TypeError):
-        fresh_model()(np.zeros((2, 28, 28), np.uint8))
+    for pixels in (np.zeros((2, 28, 28), np.uint8), [np.zeros((28, 28), np.uint8)]):
+        with refused("/ 255", TypeError):
+            fresh_model()(pixels)
+
+
+def test_a_weight_quantizer_that_is_swapped_in_is_set_up_for_weights():
+    layer = nn.QuantLinear(4, 3)
+    layer.weight_quantizer = q.LSQ(2, axis=0)
+    assert layer.weight_quantizer.scale.shape == (3, 1)
+    layer.weight_quantizer = q.Binary()
+    assert layer.weight.bounds == (-1, 1)
 
 
 def test_sequential_is_indexable_iterable_and_checked():

@@ -87,6 +87,14 @@ def test_training_goes_on_from_a_saved_state_as_if_unbroken(make, tmp_path):
     assert_close(second, first.numpy(), 0)
 
 
+def test_the_kind_of_decay_is_part_of_the_state():
+    parameter = tq.Parameter(2.0)
+    resumed = Adam([parameter])
+    resumed.load_state_dict(Adam([parameter], 0.5, 0.25, decoupled_weight_decay=True).state_dict())
+    step(resumed, parameter, 0)
+    assert parameter.item() == 2 * (1 - 0.5 * 0.25)
+
+
 def test_another_optimizers_state_changes_nothing():
     parameter = tq.Parameter([1.0])
     adam, sgd = Adam([parameter]), SGD([parameter], 0.1)

@@ -77,6 +77,25 @@ def test_a_custom_module_loads_with_into(path):
     assert_same_state(tq.load(path, into=Custom()).state_dict(), model.state_dict())
 
 
+def test_into_must_have_the_same_stateless_layers_and_custom_widths(path):
+    mine = type("Mine", (tq.quantizers.LSQ,), {})
+    for saved, into, message in [
+        (nn.Sequential(nn.ReLU()), nn.Sequential(), r"ReLU\(\), and yours is missing"),
+        (mine(8), mine(2), "one of 8 bits, and yours is one of 2 bits"),
+    ]:
+        tq.save(saved, path)
+        with refused(message):
+            tq.load(path, into=into)
+
+
+def test_a_width_that_was_changed_takes_effect_and_is_saved(path):
+    layer = nn.QuantLinear(20, 2, bits=8)
+    layer.weight_quantizer.bits = 2
+    tq.save(layer, path)
+    assert (layer.weight_codes().min(), layer.weight_codes().max()) == (-2, 1)
+    np.testing.assert_array_equal(tq.load(path).weight_codes(), layer.weight_codes())
+
+
 def test_loading_never_imports_or_unpickles(path):
     tq.save(nn.ReLU(), path)
     rewrite_header(path, "ReLU", "this.s")

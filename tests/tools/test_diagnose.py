@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tinyq as tq
-from tests.helpers import assert_same_state, digits, fresh_model, host, train
+from tests.helpers import assert_same_state, digits, fresh_model, host, refused, train
 from tinyq import nn
 from tinyq.seeding import generator
 from tinyq.training import models
@@ -80,3 +80,30 @@ def test_all_state_is_put_back():
     before = everything()
     tq.diagnose(model, lambda: nn.cross_entropy(model(x), labels), optimizer)
     assert_same_state(everything(), before)
+
+
+@pytest.mark.parametrize(
+    ("start", "lr", "ok"),
+    [(0.5, 1e-4, False), (0.55, 1e-4, False), ([0.5, 0.5], 1e-4, False), (0.45, 1e-3, True)],
+)
+def test_a_stair_is_judged_by_its_width_in_steps(start, lr, ok):
+    p = tq.Parameter(start)
+
+    def loss():
+        return ((tq.quantizers.floor_ste(9 * p) - 9) ** 2).sum()
+
+    assert tq.diagnose(nn.Module(), loss, tq.optim.Adam([p], lr)).ok == ok
+
+
+def test_a_cached_value_a_loose_tensor_and_a_runaway_loss():
+    model, x = nn.Linear(2, 1, bias=False), np.ones((1, 2))
+    cached, loose = model(x), tq.Tensor(1.0, requires_grad=True)
+    for loss, lr, message in [
+        (cached.sum, 0.1, "computed once"),
+        (lambda: (model(x) * loose).sum(), 0.1, "nor in model.parameters()"),
+        (lambda: (model(x) ** 2).sum(), 5, "diverging"),
+    ]:
+        report = tq.diagnose(model, loss, tq.optim.SGD(model.parameters(), lr))
+        assert (report.ok, message in str(report)) == (False, True)
+    with refused("lambda: "):
+        tq.diagnose(model, nn.cross_entropy, tq.optim.SGD(model.parameters(), 0.1))

@@ -30,6 +30,20 @@ def test_a_summary_of_a_float_or_uncalibrated_model():
     assert "pass inputs" in text
 
 
+def test_a_layer_of_the_users_own_is_paired_with_its_quantizer_or_called_unknown():
+    class Mine(nn.Module):
+        def __init__(self):
+            self.weight, self.grid = tq.Parameter([[0.5, -1.0]]), q.LSQ(4)
+
+    layer = Mine()
+    assert tq.summary(layer).rows[0][:2] == ("weight", "unknown")
+    layer.grid.calibrate(layer.weight, batched=False)
+    assert [(*row[:3], row.packed_bytes) for row in tq.summary(layer).rows] == [
+        ("weight", "LSQ", 4, 5)
+    ]
+    assert tq.plot.weights(layer).axes[0].get_title() == "weight"
+
+
 def test_the_staircase_and_its_gradients_are_the_published_ones():
     quantizer, x = q.LSQPlus(2, signed=False), [-1.0, 0.75, 1.25, 4.0]
     quantizer.calibrate(x)

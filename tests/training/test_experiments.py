@@ -71,5 +71,9 @@ def test_quantize_handles_convolutions_and_refuses_what_it_cannot():
     assert_close(quantized(x), model(x).numpy(), 0.05)
     with refused("quantized already"):
         tq.quantize(quantized, x)
+    with refused("DoReFa.*from the start"):
+        tq.quantize(model, x, "dorefa", 8)
+    with refused("cannot see into layer 0, a Mine"):
+        tq.quantize(nn.Sequential(type("Mine", (nn.Linear,), {})(28, 2)), x)
     with refused("'minmax', 'percentile', 'mse'"):
         tq.quantize(model, x, method="best")

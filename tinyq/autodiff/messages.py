@@ -91,6 +91,10 @@ WRONG_SHAPE = (
     "names."
 )
 
+IDLE_TRANSPOSE = (
+    "transpose takes the new order of the axes, as in NumPy, so this one changes nothing. "
+    "To swap the two, as PyTorch would, write x.T."
+)
 _NEW_TENSOR = "a new tensor (they never change), or param.assign(array)"
 TENSOR_SPELLINGS = {
     "view": "x.reshape(...)",

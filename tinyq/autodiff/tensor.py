@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -232,6 +233,8 @@ class Tensor(Guards):
         return ops.Reshape(_integers(shape))(self)
 
     def transpose(self, *axes: Any) -> Tensor:
+        if axes in ((0, 1), (-2, -1)) and self.ndim == 2:
+            warnings.warn(messages.IDLE_TRANSPOSE, stacklevel=2)
         return ops.Transpose(_integers(axes) or tuple(reversed(range(self.ndim))))(self)
 
     @property

@@ -24,7 +24,7 @@ def read_digit(image_path: PathLike) -> Array:
         except UnidentifiedImageError:
             raise BadValueError("it is not a PNG or a JPEG. Export it as one.") from None
         image.draft(None, (WORKING_SIDE, WORKING_SIDE))  # a JPEG can be decoded small
-        ink = _ink(_grey(ImageOps.exif_transpose(image)))
+        ink = _ink(_with_margin(_grey(ImageOps.exif_transpose(image))))
     return _centred(_thickened(_cropped(_without_specks(ink))))
 
 
@@ -38,24 +38,55 @@ def _grey(image: Image.Image) -> Array:
             for band in image.convert("RGBA").convert("LA").split()
         )
         if alpha.min() < 1 and alpha.any():
-            solid = np.median(grey[alpha > alpha.max() / 2])
-            # What is solid is either the paper, or ink that needs a contrasting background.
-            behind = solid if alpha.mean() > 0.5 else float(solid < 0.5)
+            solid = grey[alpha > alpha.max() / 2]
+            # What is solid is either paper with ink on it, or ink that needs a background.
+            is_paper = alpha.mean() > 0.5 and np.ptp(solid) > FAINTEST_INK
+            behind = np.median(solid) if is_paper else float(np.median(solid) < 0.5)
             grey = grey * alpha + behind * (1 - alpha)
     return _fitted(grey, min(WORKING_SIDE, max(grey.shape)))
 
 
+def _with_margin(grey: Array) -> Array:
+    """Add paper around a digit that was cropped so closely that it nearly touches the edge."""
+    paper = np.median(np.concatenate([grey[0], grey[-1], grey[:, 0], grey[:, -1]]))
+    rim, width = abs(grey - paper), max(grey.shape) // 25 + 1
+    rim[width:-width, width:-width] = 0
+    if rim.max() <= 0.8 * np.ptp(grey):
+        return grey
+    return np.pad(grey, max(grey.shape) // 3, constant_values=paper)
+
+
+def _paper(grey: Array, reach: int, is_dark_ink: bool) -> Array:
+    """Grow the paper over the strokes and shrink it back. Only what is wider than them is left."""
+    first, second = (np.maximum, np.minimum) if is_dark_ink else (np.minimum, np.maximum)
+    paper = _spread(_spread(np.pad(grey, reach, "edge"), reach, first), reach, second)
+    return paper[reach : reach + grey.shape[0], reach : reach + grey.shape[1]]
+
+
+def _likeliest_paper(grey: Array) -> tuple[Array, bool]:
+    """Return the page without its ink, and whether that ink is dark."""
+    side = max(grey.shape)
+    smooth = _medians(grey, side // 32)
+    patches = max(abs(_paper(smooth, side // 5, dark) - smooth).max() for dark in (True, False))
+    # Thin lines that stand out more than any broad patch are ink, and the patches are lighting.
+    is_thin = abs(grey - smooth).max() > 1.1 * patches
+    surroundings = smooth if is_thin else _medians(grey, side // 3)
+    is_dark = bool(((grey - surroundings) ** 3).sum() < 0)
+    return _paper(grey, side // (16 if is_thin else 5), is_dark), is_dark
+
+
+def _medians(values: Array, reach: int) -> Array:
+    """The median of a few pixels within `reach`, down the columns and then along the rows."""
+    for _ in range(2):
+        padded = np.pad(values, [(reach, reach), (0, 0)], "edge")
+        starts = np.linspace(0, 2 * reach, 9).round().astype(int)
+        values = np.median([padded[start : start + len(values)] for start in starts], axis=0).T
+    return values
+
+
 def _ink(grey: Array) -> Array:
     """How strongly each pixel differs from the paper around it, from 0 to 1."""
-    small = _fitted(grey, 48)
-    around = np.lib.stride_tricks.sliding_window_view(np.pad(small, 16, "edge"), (33, 33))
-    is_dark_ink = ((small - np.median(around, axis=(2, 3))) ** 3).sum() < 0
-    reach = max(grey.shape) // 5
-    padded = np.pad(grey, reach, "edge")
-    first, second = (np.maximum, np.minimum) if is_dark_ink else (np.minimum, np.maximum)
-    # Growing the paper over the strokes and shrinking it back keeps shadows and drops the ink.
-    paper = _spread(_spread(padded, reach, first), reach, second)
-    paper = paper[reach : reach + grey.shape[0], reach : reach + grey.shape[1]]
+    paper, is_dark_ink = _likeliest_paper(grey)
     ink = (paper - grey) / np.maximum(paper, 0.2) if is_dark_ink else grey - paper
     ink -= np.median(ink)
     noise = -np.percentile(ink, 1)

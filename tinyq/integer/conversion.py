@@ -131,7 +131,9 @@ class Conversion:
             raise BadValueError("it leaves its input's grid uneven. Put it before the quantizer.")
         last = self._last_layer(can_pool=False)
         low = grids.per_channel(np.rint(zero).astype(np.int64), len(last.low), "zero")
-        self.layers[-1] = replace(last, low=np.maximum(last.low, low))
+        self.layers[-1] = replace(
+            last, low=np.maximum(last.low, low), high=np.maximum(last.high, low)
+        )
 
     def _pool(self, layer: nn.MaxPool2d, shape: Shape) -> None:
         """Rounding keeps the order of values, so codes can be pooled in their place."""

@@ -116,6 +116,7 @@ def _evenly_spaced(grid: Encoded) -> Encoded:
     if steps.min() <= 0 or np.ptp(steps) > 1e-6 * abs(grid.centers).max():
         raise BadValueError(
             "its codebook is uneven, so a code is no multiple of a scale. Train with an evenly "
-            'spaced grid, such as quantizer="lsq+".'
+            'spaced grid, such as quantizer="lsq+". A quantizer of your own '
+            "shows its grid in to_codes."
         )
     return Encoded(grid.codes, 0, max(grid.qmax, 1), steps.mean(), grid.centers[0])

@@ -58,6 +58,11 @@ class IntegerModel(Tabular):
         grid, x = self._input_grid, self._samples(to_numpy(inputs))
         if x.dtype.kind != "f" or np.isnan(x).any():
             raise BadValueError("encode takes the floats that the trained model takes, and no NaN.")
+        if grid.scale.tolist() == 1 / 255 and ((x < 0) | (x > 1)).any():  # no quantizer clipped
+            raise BadValueError(
+                f"This model takes pixels from 0 to 1, not {x.min():g} to {x.max():g}. For other "
+                "inputs, train it with a quantizer as its first layer."
+            )
         if grid.scale.size > 1:
             x = x.reshape(len(x), *grid.scale.shape)
         steps = np.rint((x.astype(grid.scale.dtype) - grid.offset) / grid.scale)

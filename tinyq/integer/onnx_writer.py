@@ -30,7 +30,7 @@ def to_onnx(model: Module, path: PathLike, input_shape: Sequence[int] = (28, 28)
         onnx = importlib.import_module("onnx")
     except ImportError:
         raise MissingPackageError(
-            'ONNX export needs the onnx package. In your clone of tinyq: pip install ".[onnx]"'
+            'This needs the onnx package. In your clone of tinyq, run pip install -e ".[onnx]"'
         ) from None
     graph, x = _Graph(onnx), "input"
     shape = input_shape = grids.sample_shape(input_shape)

@@ -1,4 +1,4 @@
-"""Losses. Each is a mean over the batch."""
+"""Losses. Each is a mean, so its size does not follow the batch's."""
 
 import numpy as np
 

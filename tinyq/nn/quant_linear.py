@@ -17,6 +17,8 @@ until the code changes. The quantized weight is never stored: it is a result on 
 anew by every call, and that is how the gradient finds its way to both.
 """
 
+from typing import Any
+
 from tinyq.autodiff.parameter import Parameter
 from tinyq.autodiff.tensor import Tensor
 from tinyq.backend import Array
@@ -45,13 +47,16 @@ class QuantizedWeights(Module):
             quantizer = LSQ(4 if bits is None else bits, axis=0)
         elif bits is not None:
             raise BadValueError("Give bits or weight_quantizer, not both: a quantizer has its own.")
-        if not isinstance(quantizer, Quantizer):
-            raise BadTypeError(
-                f"weight_quantizer must be a Quantizer, as LSQ(4) is, not {quantizer}."
-            )
-        self.weight_quantizer, self.weight.bounds = quantizer, quantizer.latent_bounds
-        quantizer.calibrate(self.weight, batched=False)
-        quantizer.calibrated.assign(True)
+        self.weight_quantizer = quantizer
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight_quantizer":  # from the constructor, or swapped in later
+            if not isinstance(value, Quantizer):
+                raise BadTypeError(f"{name} must be a Quantizer, as LSQ(4) is, not {value}.")
+            value.calibrate(self.weight, batched=False)
+            value.calibrated.assign(True)
+            self.weight.bounds = value.latent_bounds
+        super().__setattr__(name, value)
 
 
 class QuantLinear(QuantizedWeights, Linear):
@@ -80,7 +85,3 @@ class QuantLinear(QuantizedWeights, Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.quantized_weight(), self.bias)
-
-
-def quantized_layers(model: Module) -> dict[str, QuantizedWeights]:
-    return {name: m for name, m in model.named_modules() if isinstance(m, QuantizedWeights)}

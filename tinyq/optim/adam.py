@@ -32,10 +32,8 @@ class Adam(Optimizer):
         decoupled_weight_decay: bool = False,
         allow_unused: bool = False,
     ) -> None:
-        self._decouples_decay = decoupled_weight_decay
-        super().__init__(
-            params, allow_unused, lr=lr, weight_decay=weight_decay, betas=betas, eps=eps
-        )
+        decay = {"weight_decay": weight_decay, "decoupled_weight_decay": decoupled_weight_decay}
+        super().__init__(params, allow_unused, lr=lr, betas=betas, eps=eps, **decay)
 
     def _updated(self, parameter: Parameter, grad: Array, group: Group, state: Group) -> Array:
         values = parameter._data

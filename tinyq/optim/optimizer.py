@@ -20,7 +20,6 @@ class Optimizer:
     """A subclass names its `moments` and writes `_updated`."""
 
     moments: ClassVar[tuple[str, ...]]  # the arrays kept for each parameter
-    _decouples_decay = False
 
     def __init__(self, params: Params, allow_unused: bool, **defaults: Any) -> None:
         if not isinstance(params, Iterable) or isinstance(params, Parameter):
@@ -46,17 +45,17 @@ class Optimizer:
             raise StateError(
                 f"No gradient reached {', '.join(unused)}, so it cannot learn. Call "
                 "loss.backward() before step(), and compute with the Parameter itself, not its "
-                ".data, .numpy() or .detach(). If this is intended, build the optimizer with "
-                "allow_unused=True."
+                ".data, .numpy(), .item() or .detach(). If this is intended, build the optimizer "
+                "with allow_unused=True."
             )
         for parameter, group in active:
             if (grad := parameter._grad) is None:
                 continue
             decay = group["weight_decay"] if parameter.decay else 0
-            if decay and not self._decouples_decay:
+            if decay and not group.get("decoupled_weight_decay"):
                 grad = grad + decay * parameter.data
             new = self._updated(parameter, grad, group, self._next_state(parameter))
-            if decay and self._decouples_decay:
+            if decay and group.get("decoupled_weight_decay"):
                 new -= float(group["lr"] * decay) * parameter.data
             parameter._swap(_constrained(parameter, new))
 

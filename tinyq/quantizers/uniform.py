@@ -53,9 +53,15 @@ class UniformQuantizer(Quantizer):
             raise BadValueError("narrow=True makes a signed grid symmetric: it needs signed=True.")
         if group_size and axis not in (None, 0):
             raise BadValueError("Groups lie within output channels: leave out axis, or give 0.")
-        self.qmax = 2 ** (self.bits - bool(signed)) - 1
-        self.qmin = -self.qmax - (not narrow) if signed else 0
         self._build()
+
+    @property
+    def qmax(self) -> int:
+        return (1 << (self.bits - bool(self.signed))) - 1
+
+    @property
+    def qmin(self) -> int:
+        return -self.qmax - (not self.narrow) if self.signed else 0
 
     def forward(self, x: Tensor) -> Tensor:
         if self.group_size:

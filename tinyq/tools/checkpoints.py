@@ -25,6 +25,7 @@ _BUILT_IN: dict[str, Any] = {
 _SIZES = ("in_features", "out_features", "in_channels", "out_channels", "kernel_size",
           "num_features")  # fmt: skip
 _TRAINING_SETTINGS = ("p", "momentum", "hard")  # these may differ in the model given as into=
+_USE_INTO = "Build the model yourself, and write tq.load(path, into=model)."
 
 
 def save(model: Module, path: PathLike) -> None:
@@ -68,6 +69,8 @@ def _layout(model: Module) -> dict[str, Any]:
         elif isinstance(member, Module):
             kind = type(member).__name__
             entry = layout["modules"][name] = {"type": kind, "training": member.training}
+            if isinstance(bits := getattr(member, "bits", None), int):
+                entry["bits"] = bits  # all that is known of a custom quantizer
             if _BUILT_IN.get(kind) is type(member):
                 settings = member._settings().items()
                 entry["settings"] = {k: v for k, v in settings if not isinstance(v, Module)}
@@ -86,7 +89,7 @@ def _rebuilt(header: dict[str, Any], state: dict[str, Array]) -> Module:
         if settings is None or kind not in _BUILT_IN:
             raise BadValueError(
                 f"it holds a {kind}, which is not built in, and loading never runs code from a "
-                "file. Build the model yourself, and write tq.load(path, into=model)."
+                f"file. {_USE_INTO}"
             )
         if math.prod(np.hstack([settings.get(size, 1) for size in _SIZES]).tolist()) > largest:
             raise BadValueError(f"it is damaged: layer {name!r} is larger than any of its arrays.")
@@ -101,6 +104,8 @@ def _rebuilt(header: dict[str, Any], state: dict[str, Array]) -> Module:
 
     model = build("")
     own = model._state()
+    if added := sorted(state.keys() - own.keys()):
+        raise BadValueError(f"{added} were added to built-in modules. {_USE_INTO}")
     for name, tensor in own.items():
         if name in same_as:  # tied weights
             owner, _, attribute = name.rpartition(".")
@@ -113,17 +118,22 @@ def _rebuilt(header: dict[str, Any], state: dict[str, Array]) -> Module:
 def _require_same_modules(saved: dict[str, Any], own: dict[str, Any]) -> None:
     """A 2-bit model has the same shapes as a 4-bit one, so the arrays alone cannot tell."""
 
-    def described(entry: dict[str, Any]) -> str:
+    def described(entry: dict[str, Any] | None, in_full: bool) -> str:
+        if entry is None:
+            return "missing"
+        if not in_full:
+            return f"one of {entry['bits']} bits" if "bits" in entry else "a custom module"
         settings = sorted(entry["settings"].items())
         listed = ", ".join(f"{k}={v}" for k, v in settings if k not in _TRAINING_SETTINGS)
         return f"{entry['type']}({listed})"
 
-    for name in saved.keys() & own.keys():
-        pair = saved[name], own[name]
-        if all("settings" in entry for entry in pair) and len(set(map(described, pair))) > 1:
+    for name in saved | own:
+        pair = saved.get(name), own.get(name)
+        in_full = all("settings" in entry for entry in pair if entry)
+        theirs, ours = (described(entry, in_full) for entry in pair)
+        if theirs != ours:
             raise BadValueError(
-                f"its module {name!r} is {described(pair[0])}, and your model's is "
-                f"{described(pair[1])}."
+                f"it is for another model. Its module {name!r} is {theirs}, and yours is {ours}."
             )
 
 

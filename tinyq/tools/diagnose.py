@@ -1,6 +1,7 @@
 """diagnose: why is this not learning? A verdict and a remedy for each parameter."""
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -18,7 +19,8 @@ from tinyq.quantizers import Quantizer
 from tinyq.table import Table, Tabular
 from tinyq.tools.trial import Evidence, Trial
 
-PATIENCE = 1000  # steps that latent weights may take to change their first code
+PATIENCE = 500  # steps that a parameter may take from one change of the loss to the next
+RUNAWAY = 1000  # the growth of a loss that rises at every step, from which it counts as diverging
 
 
 class Verdict(NamedTuple):
@@ -59,7 +61,7 @@ def diagnose(
     (True, False)
     """
     require_module("diagnose", model)
-    if not callable(loss_fn) or not isinstance(optimizer, Optimizer):
+    if not _takes_no_arguments(loss_fn) or not isinstance(optimizer, Optimizer):
         raise BadTypeError(
             "diagnose computes the loss several times, so it takes a function and an optimizer: "
             "tq.diagnose(model, lambda: tq.nn.cross_entropy(model(x), labels), optimizer)."
@@ -82,7 +84,21 @@ def diagnose(
             or _reached(p, trial, rates[p], p in clip_learners)
             for p, name in names.items()
         }
+    for number, leaf in enumerate(leaf for leaf in trial.leaves if leaf not in names):
+        verdicts[f"unnamed {number}, of shape {leaf.shape}"] = Verdict(
+            False,
+            "not in the optimizer, nor in model.parameters(). Keep it on a module as a "
+            "tq.Parameter, and not as a plain Tensor or the result of an op.",
+        )
     return Diagnosis(verdicts)
+
+
+def _takes_no_arguments(function: Callable[..., object]) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return False
+    return True
 
 
 def _unreached(p: Parameter, seen: Evidence, rates: dict[Parameter, float]) -> Verdict | None:
@@ -96,8 +112,14 @@ def _unreached(p: Parameter, seen: Evidence, rates: dict[Parameter, float]) -> V
     if not seen.has_path:
         return Verdict(
             False,
-            "no path to the loss. Compute with the Parameter itself, not its .data, .numpy() or "
-            ".detach(), and outside tq.no_grad().",
+            "no path to the loss. Compute with the Parameter itself, not its .data, .numpy(), "
+            ".item() or .detach(), and outside tq.no_grad().",
+        )
+    if seen.is_stale:
+        return Verdict(
+            False,
+            "used in a value that was computed once, so its updates never show. Compute that value "
+            "inside forward or loss_fn, on every call.",
         )
     if seen.not_finite_from:
         return Verdict(
@@ -128,10 +150,14 @@ def _reached(p: Parameter, trial: Trial, lr: float, learns_from_clipping: bool) 
             f"update lost to {p.dtype} rounding, or to its bounds: the step is too small to change "
             f"a value of {abs(p.numpy()).max():.3g}. Raise its lr, or use Adam.",
         )
-    # An array may rightly take a while to change one of its codes. A lone number has only one.
-    patience = PATIENCE if p.data.size > 1 or p.positive else trial.steps
+    if (np.diff(trial.losses) > 0).all() and trial.losses[-1] > RUNAWAY * abs(trial.losses[0]):
+        return Verdict(False, f"diverging: the loss rose to {trial.losses[-1]:.3g}. Lower lr.")
     needed, flat_op = trial.steps_to_change_loss(p)
-    if needed <= max(patience, trial.steps):
+    if needed <= trial.steps:
+        return Verdict(True, "learning")
+    # Judge the whole width of the stair, so that the verdict is the same anywhere on it.
+    behind = trial.steps_to_change_loss(p, direction=-1)[0]
+    if needed + (behind if np.isfinite(behind) else 0) <= PATIENCE:
         return Verdict(True, "learning")
     wait = (
         "will not change" if np.isinf(needed) else f"first changes after about {needed:,.0f} steps"

@@ -12,9 +12,10 @@ from tinyq.autodiff.parameter import HostBuffer
 from tinyq.autodiff.tensor import Tensor, TensorLike
 from tinyq.backend import Array
 from tinyq.module import Module, evaluating, require_module
-from tinyq.nn.quant_linear import quantized_layers
+from tinyq.nn import Conv2d, Linear
 from tinyq.quantizers import Encoded, Quantizer
 from tinyq.table import Table, Tabular
+from tinyq.tools.inventory import activation_quantizers, quantized_weights
 
 
 class Row(NamedTuple):
@@ -56,7 +57,7 @@ def summary(model: Module, inputs: TensorLike = None) -> Summary:
     ('weight', 'LSQ', 2, 3, 4, 0.25)
     """
     require_module("summary", model)
-    layers, activations = quantized_layers(model), _activation_quantizers(model)
+    weights, activations = quantized_weights(model), activation_quantizers(model)
     with repeatably(), evaluating(model):
         with _recording(list(activations.values())) as seen:
             if inputs is not None:
@@ -64,20 +65,32 @@ def summary(model: Module, inputs: TensorLike = None) -> Summary:
         rows = []
         for name, module in model.named_modules():
             weight, label = vars(module).get("weight"), f"{name}.weight".lstrip(".")
-            if name in layers:
-                rows.append(_measured(label, layers[name].weight_quantizer, layers[name].weight))
+            if label in weights:
+                rows.append(_measured(label, *weights[label], is_stored=True))
             elif name in activations and seen[module]:
-                rows.append(_measured(name, activations[name], seen[module][0]))
+                rows.append(_measured(name, seen[module][0], activations[name], is_stored=False))
             elif name in activations:
                 rows.append(Row(name, type(module).__name__, getattr(module, "bits", None)))
-            elif isinstance(weight, Tensor) and weight.ndim > 1:
+            elif isinstance(weight, Tensor) and type(module) in (Linear, Conv2d):
                 size = 4 * weight.data.size
                 rows.append(Row(label, "none", 32, packed_bytes=size, float_bytes=size))
+            elif isinstance(weight, Tensor) and weight.ndim > 1:
+                rows.append(Row(label, "unknown", float_bytes=4 * weight.data.size))
     packed, floats = model_bytes(model)
     notes = [f"Whole model: {packed:,} B packed, {floats:,} B as float32."]
-    if layers:
+    if weights:
         notes.append(
             "`.weight` stays float so that it can learn; `.weight_codes()` gives the integers."
+        )
+    if any(row.quantizer == "unknown" for row in rows):
+        notes.append(
+            "A layer of your own shows here if it keeps a Quantizer as `.weight_quantizer`."
+        )
+    if any(
+        getattr(type(m), "to_codes", None) is Quantizer.to_codes for _, m in model.named_modules()
+    ):
+        notes.append(
+            "A quantizer with no `to_codes` is judged by the distinct values that it gave."
         )
     if activations and inputs is None:
         notes.append("To measure the activations too, pass inputs.")
@@ -91,17 +104,16 @@ def model_bytes(model: Module) -> tuple[int, int]:
     }
     stored = {t for t in model._state().values() if not isinstance(t, HostBuffer)} - grids
     codes: dict[Tensor, int] = {
-        layer.weight: layer.weight_quantizer.encode(layer.weight).nbytes
-        for layer in quantized_layers(model).values()
+        weight: quantizer.encode(weight).nbytes
+        for weight, quantizer in quantized_weights(model).values()
     }
     return sum(codes.get(t, 4 * t.data.size) for t in stored), sum(4 * t.data.size for t in stored)
 
 
 def widths(model: Module) -> str:
     """Such as "W4 A4": the bits of the weights, and of the activations."""
-    layers = quantized_layers(model).values()
-    weights = {layer.weight_quantizer.encode(layer.weight).bits for layer in layers}
-    activations = {getattr(q, "bits", "?") for q in _activation_quantizers(model).values()}
+    weights = {q.encode(weight).bits for weight, q in quantized_weights(model).values()}
+    activations = {getattr(q, "bits", "?") for q in activation_quantizers(model).values()}
     parts = ["/".join(sorted(map(str, found))) or "32" for found in (weights, activations)]
     return f"W{parts[0]} A{parts[1]}"
 
@@ -115,21 +127,15 @@ def clipped_share(x: Array, encoded: Encoded) -> float:
     return float(((x < low - half_step) | (x > high + half_step)).mean())
 
 
-def _measured(name: str, quantizer: Quantizer, tensor: Tensor) -> Row:
+def _measured(name: str, tensor: Tensor, quantizer: Quantizer, is_stored: bool) -> Row:
     x, encoded = tensor.numpy().astype(np.float64), quantizer.encode(tensor)
     signal, noise = np.sum(x**2), np.sum((x - encoded.dequantize()) ** 2)
     with np.errstate(divide="ignore"):
         snr = float(10 * np.log10(signal / noise)) if noise else math.inf
     used, levels = len(np.unique(encoded.codes)), encoded.qmax - encoded.qmin + 1
-    sizes = () if quantizer.batched else (encoded.nbytes, 4 * x.size)
+    sizes = (encoded.nbytes, 4 * x.size) if is_stored else ()
     kind, clipped = type(quantizer).__name__, clipped_share(x, encoded)
     return Row(name, kind, encoded.bits, used, levels, clipped, snr, *sizes)
-
-
-def _activation_quantizers(model: Module) -> dict[str, Quantizer]:
-    """All that no built-in layer owns. Those of a custom layer's weights are among them."""
-    owned = [layer.weight_quantizer for layer in quantized_layers(model).values()]
-    return {n: m for n, m in model.named_modules() if isinstance(m, Quantizer) and m not in owned}
 
 
 @contextmanager

@@ -26,6 +26,7 @@ class Evidence:
     has_path: bool = False
     has_gradient: bool = False  # one that is not all zero
     has_moved: bool = False
+    is_stale: bool = False  # it reaches the loss through an op that ran before loss_fn did
     died_in: str = "a sum of gradients that cancel"
     not_finite_from: str = ""
     is_consulted: bool = False  # whether a gradient got as far as the op that takes it
@@ -41,11 +42,14 @@ class Trial:
         parameters: list[Parameter],
         steps: int,
     ) -> None:
-        self.steps, self.evidence = steps, {parameter: Evidence() for parameter in parameters}
+        self.steps = steps
+        self.evidence: dict[Any, Evidence] = {parameter: Evidence() for parameter in parameters}
+        self.losses: list[float] = []
         for step in range(steps):
             loss, calls = trace(loss_fn)
             if not isinstance(loss, Tensor) or loss.data.size != 1:
                 raise BadTypeError(f"loss_fn must return a Tensor of one number, not {loss!r:.60}.")
+            self.losses.append(loss.item())
             before = {parameter: parameter._data for parameter in parameters}
             if step == 0:
                 self._calls, self._loss, self._start = calls, loss._data, before
@@ -63,11 +67,14 @@ class Trial:
         died: dict[Any, Record] = {}  # for each record or leaf, where its gradient became zero
         broke: dict[Any, str] = {}  # or stopped being finite
         passed_some: set[Record] = set()
+        fresh = {id(call.op) for call in calls}
 
         def visit(record: Record, grad: Array, gradients: Gradients) -> None:
             if grad.any():
                 passed_some.add(record)
             for name, source in record.inputs.items():
+                if source in self.evidence and id(record.op) not in fresh:
+                    self.evidence[source].is_stale = True
                 if not is_finite(gradients[name]):
                     broke.setdefault(source, broke.get(record, f"{record.name}.backward"))
                 elif not gradients[name].any():
@@ -75,7 +82,7 @@ class Trial:
 
         gradients = loss.tape()._gradients(array_module(loss._data).ones_like(loss._data), visit)
         forward_fault = None if is_finite(loss._data) else first_non_finite(calls)
-        usable = {}
+        self.leaves, usable = list(gradients), {}
         for parameter, seen in self.evidence.items():
             if (grad := gradients.get(parameter)) is None:
                 continue
@@ -92,13 +99,13 @@ class Trial:
                 seen.is_consulted |= _reads(record, parameter)
         return usable
 
-    def steps_to_change_loss(self, parameter: Parameter) -> tuple[float, str]:
-        """Move this parameter alone, on along its path, and see when the loss first notices.
+    def steps_to_change_loss(self, parameter: Parameter, direction: int = 1) -> tuple[float, str]:
+        """Move this parameter alone, on along its path or back, until the loss notices.
 
         Returns the number of steps, and the op that hid the move until then.
         """
         start, flat_op = self._start[parameter], "the model"
-        move = parameter._data.astype(np.float64) - start
+        move = direction * (parameter._data.astype(np.float64) - start)
 
         def is_noticed(times: float) -> bool:
             nonlocal flat_op

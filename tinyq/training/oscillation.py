@@ -7,7 +7,7 @@ import numpy as np
 
 from tinyq.backend import Array
 from tinyq.module import Module
-from tinyq.nn.quant_linear import quantized_layers
+from tinyq.tools.inventory import quantized_weights
 
 MOMENTUM = 0.01  # of each weight's moving average of that event
 OFTEN = 0.02  # a weight counts as oscillating above this: once in 50 steps
@@ -33,5 +33,5 @@ class CodeTracker:
 
 
 def all_weight_codes(model: Module) -> Array:
-    codes = [layer.weight_codes().ravel() for layer in quantized_layers(model).values()]
+    codes = [q.encode(weight).codes.ravel() for weight, q in quantized_weights(model).values()]
     return np.concatenate([np.empty(0, dtype=np.int32), *codes])

@@ -65,7 +65,8 @@ def _with_quantized_weights(name: str, layer: nn.Module, scheme: Scheme, method:
         raise BadValueError(f"Layer {name} is quantized already. quantize takes a float model.")
     twins: dict[type, type] = {nn.Linear: nn.QuantLinear, nn.Conv2d: nn.QuantConv2d}
     if type(layer) not in twins:
-        if any(isinstance(module, nn.Linear | nn.Conv2d | nn.ReLU) for module in inside[1:]):
+        hides_relu = any(isinstance(module, nn.ReLU) for module in inside[1:])
+        if hides_relu or any(isinstance(module, tuple(twins)) for module in inside):
             raise BadValueError(f"quantize cannot see into layer {name}, a {type(layer).__name__}.")
         return layer
     if not (quantizer := scheme.for_weights()):
@@ -75,6 +76,12 @@ def _with_quantized_weights(name: str, layer: nn.Module, scheme: Scheme, method:
     twin.weight, twin.bias = vars(layer)["weight"], vars(layer)["bias"]
     twin.weight.bounds = quantizer.latent_bounds
     _calibrate(quantizer, twin.weight, method, batched=False)
+    weight = twin.weight.numpy()
+    if ((quantizer.encode(weight).dequantize() - weight) ** 2).sum() > (weight**2).sum() > 0:
+        raise BadValueError(
+            f"{type(quantizer).__name__}'s levels ignore the size of layer {name}'s weights, "
+            "so it would ruin a trained model. Train with it from the start, with tq.train_mnist."
+        )
     return twin
 
 

@@ -13,10 +13,10 @@ from tinyq.autodiff.tensor import Tensor
 from tinyq.backend import Array, to_numpy, using_backend
 from tinyq.errors import BadTypeError, BadValueError
 from tinyq.module import Module, require_module
-from tinyq.nn.quant_linear import quantized_layers
 from tinyq.quantizers import Quantizer
 from tinyq.quantizers.uniform import UniformQuantizer
 from tinyq.seeding import manual_seed, rewinding
+from tinyq.tools.inventory import quantized_weights
 from tinyq.tools.plot.style import BLUE, GREY, ORANGE, Figure, panels
 
 POINTS = 600
@@ -62,11 +62,11 @@ def quantizer(quantizer: Quantizer | Callable[[Tensor], Tensor], x: Array = None
 def weights(model: Module) -> Figure:
     """Draw each quantized layer's latent weights as a histogram, over the levels of its grid."""
     require_module("plot.weights", model)
-    if not (layers := quantized_layers(model)):
+    if not (layers := quantized_weights(model)):
         raise BadValueError("This model has no quantized layer, so there is no grid to draw.")
     figure, all_axes = panels(len(layers), size=(3.4, 2.8) if len(layers) > 1 else (6, 3))
-    for axes, (name, layer) in zip(all_axes, layers.items(), strict=True):
-        values, encoded = layer.weight.numpy(), layer.weight_quantizer.encode(layer.weight)
+    for axes, (name, (weight, grid)) in zip(all_axes, layers.items(), strict=True):
+        values, encoded = weight.numpy(), grid.encode(weight)
         levels, unit = np.arange(encoded.qmin, encoded.qmax + 1), "latent weight"
         if encoded.scale.size > 1:  # each channel has its own grid, and codes are what they share
             values = (values - encoded.offset) / encoded.scale + encoded.zero_point
@@ -80,7 +80,7 @@ def weights(model: Module) -> Figure:
             levels, 0, axes.get_ylim()[1], ORANGE, lw=min(1, 32 / len(levels)), label="levels"
         )
         axes.grid(False)
-        axes.set(xlabel=unit, ylabel="count", title=f"{name}.weight".lstrip("."))
+        axes.set(xlabel=unit, ylabel="count", title=name)
     figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     return figure
 
