@@ -24,6 +24,7 @@ RECIPES = {  # width, input dropout, batch size, epochs, seeds
     "TFC": (64, 0.1, 100, 40, 3),
     "SFC": (256, 0.2, 200, 100, 1),
 }
+DECAY = {"SFC-2W2A": 0.03}  # on the validation split it helped here, and not with binary weights
 
 
 def levels(bits: int) -> q.Quantizer:
@@ -72,8 +73,8 @@ def trained_accuracy(name: str, seed: int, validation: int) -> float:
     tq.manual_seed(seed)
     model = Network(width, int(name[4]), int(name[6]), dropout)
     result = tq.train_mnist(
-        model=model, epochs=epochs, batch_size=batch_size, lr=0.02, weight_decay=0, seed=seed,
-        validation=validation, augment=False, progress=False,
+        model=model, epochs=epochs, batch_size=batch_size, lr=0.02, weight_decay=DECAY.get(name, 0),
+        seed=seed, validation=validation, augment=False, progress=False,
     )  # fmt: skip
     for layer in model.layers:
         if isinstance(layer, nn.QuantLinear):

@@ -68,7 +68,7 @@ def race(case: Case, names: list[str], rounds: int, backend: str) -> dict[str, f
         context.Process(target=serve, args=(name, case, backend, theirs)).start()
         theirs.close()
         if problem := ours.recv():
-            print(f'Leaving out {name}: {problem}. The peers come with pip install ".[peers]".')
+            print(f'Leaving out {name}: {problem}. Install the peers: pip install -e ".[peers]"')
         else:
             pipes[name] = ours
     times: dict[str, list[float]] = {name: [] for name in pipes}
