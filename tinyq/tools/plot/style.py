@@ -41,7 +41,10 @@ def panels(
 
 
 def logarithmic(axis: Any) -> None:
-    """Put an x or y axis on a log scale, with plain numbers at 1, 2 and 5."""
+    """If its data spans enough, put an axis on a log scale, with plain numbers at 1, 2 and 5."""
+    low, high = axis.get_data_interval()
+    if high < 5 * low:
+        return
     axis.axes.set(**{f"{axis.axis_name}scale": "log"})
     axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axis.set_major_formatter("{x:g}")
