@@ -1,5 +1,7 @@
 """What tinyq costs besides a step: the import, a whole run, memory, long tapes."""
 
+import compileall
+import itertools
 import json
 import statistics
 import subprocess
@@ -8,6 +10,9 @@ import time
 
 import tinyq as tq
 from tinyq.table import Table
+from tinyq.training import loop, models
+from tinyq.training.batches import Batches
+from tinyq.training.recipes import Scheme
 
 # Notes the peak memory each time that train_mnist prints an epoch's line. Linux counts it in kB.
 _DEFAULT_RUN = """
@@ -34,7 +39,30 @@ def tape_seconds(length: int) -> float:
     return time.perf_counter() - started
 
 
+def last_over_first_epoch() -> float:
+    """Two default runs take turns, one nine epochs ahead, so that a noisy spell hits both."""
+    data, runs = tq.data.mnist(), []
+    batches = Batches(data.train_images, data.train_labels, 128, augment=True)
+    for epochs_done in (0, 9):
+        model = models.mlp(Scheme("lsq+", 4), (256, 128), 10)
+        model(next(iter(batches))[0])
+        optimizer = loop.adam_for(model, lr=3e-3, weight_decay=0.3)
+        schedule = tq.optim.CosineAnnealingLR(optimizer, 10 * len(batches))
+        ten_epochs = itertools.chain.from_iterable([batches] * 10)
+        runs.append(loop.train_epoch(model, ten_epochs, optimizer, schedule))
+        for _ in range(epochs_done * len(batches)):
+            next(runs[-1])
+    seconds = [0.0, 0.0]
+    for _, (index, run) in itertools.product(range(len(batches) // 10), enumerate(runs)):
+        started = time.perf_counter()
+        for _ in range(10):
+            next(run)
+        seconds[index] += time.perf_counter() - started
+    return seconds[1] / seconds[0]
+
+
 def measure(backend: str) -> Table:
+    compileall.compile_dir(tq.__path__[0], quiet=1)  # as pip did for NumPy
     imports = [[python(f"import {name}")[0] for name in ("tinyq", "numpy")] for _ in range(41)]
     tapes = [[tape_seconds(length) for length in (20_000, 2000)] for _ in range(9)]
     ours, numpys, long, short = (
@@ -46,6 +74,7 @@ def measure(backend: str) -> Table:
         ("train_mnist(), whole process", f"{seconds:.1f} s"),
         ("peak memory after each epoch, MB", " ".join(f"{peak:.0f}" for peak in peaks)),
         ("seconds in each epoch", " ".join(f"{epoch:.2f}" for epoch in epochs)),
+        ("last epoch / first, taking turns, on NumPy", f"{last_over_first_epoch():.2f}"),
         ("import tinyq / import numpy", f"{ours:.3f} s / {numpys:.3f} s = {ours / numpys:.2f}"),
         ("tape of 20,000 ops / of 2,000", f"{long:.3f} s / {short:.3f} s = {long / short:.1f}"),
     ]

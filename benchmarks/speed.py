@@ -17,6 +17,7 @@ import numpy as np
 import tinyq as tq
 from benchmarks import footprint
 from benchmarks.steps import CONTENDERS, Case
+from tinyq.backend import usable
 from tinyq.table import Table
 
 CASES = {
@@ -91,7 +92,7 @@ def main() -> None:
     parser.add_argument("--footprint", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
     try:
-        tq.set_backend(options.backend)
+        usable(options.backend)
     except tq.TinyQError as error:
         parser.exit(1, f"{error}\n")
     for label in options.cases:
