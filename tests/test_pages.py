@@ -1,5 +1,6 @@
 """The chapters, the README and the docs."""
 
+import json
 import os
 import re
 import shutil
@@ -105,8 +106,8 @@ def test_the_commands_that_run_a_chapter_and_make_it_a_notebook(tmp_path):
     shell(f"{convert} && {show} --help", tmp_path)  # a browser cannot open here
     made = show.split()[-1]
     shell(f"jupyter execute --inplace {made}", tmp_path)
-    cells = text(tmp_path / made)
-    assert "image/png" in cells
-    assert "<table>" in cells
-    assert r'"Correct.\n"' not in cells  # the solutions stay folded, and are not run
+    outputs = str([cell.get("outputs") for cell in json.loads(text(tmp_path / made))["cells"]])
+    assert "image/png" in outputs
+    assert "<table>" in outputs
+    assert "Correct." not in outputs  # the solutions stay folded, and are not run
     assert text(tmp_path / CHAPTERS[0].relative_to(ROOT)) == text(CHAPTERS[0])
