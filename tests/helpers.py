@@ -82,9 +82,9 @@ def fit(parameters, loss_fn, steps=100, lr=0.05):
     return losses[0].item(), losses[-1].item()
 
 
-def damaged_copies(content, count=150, seed=0):
+def damaged_copies(content, count):
     """Cut, flipped, zeroed and lengthened versions of a file. Headers are at the ends."""
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(0)
     for trial in range(count):
         near_start = int(rng.integers(min(len(content), 64)))
         at = [near_start, len(content) - 1 - near_start, int(rng.integers(len(content)))][trial % 3]
@@ -95,3 +95,16 @@ def damaged_copies(content, count=150, seed=0):
             before + bytes(8) + after[7:],
             before + rng.bytes(3) + content[at:],
         ][trial % 4]
+
+
+def count_refusals(path, check, count=150):
+    """Run `check` on damaged copies of a file. Each must pass it, or be refused by its path."""
+    messages = []
+    for content in damaged_copies(path.read_bytes(), count):
+        path.write_bytes(content)
+        try:
+            check()
+        except tq.TinyQError as error:
+            messages.append(str(error))
+    assert [message for message in messages if str(path) not in message] == []
+    return len(messages)

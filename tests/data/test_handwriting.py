@@ -3,7 +3,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 import tinyq as tq
-from tests.helpers import damaged_copies, refused, small_mnist, train
+from tests.helpers import count_refusals, refused, small_mnist, train
 
 pytestmark = pytest.mark.host
 
@@ -80,15 +80,11 @@ def test_a_blank_page_and_other_formats_are_refused(tmp_path):
 @pytest.mark.parametrize("name", ["digit.png", "digit.jpg"])
 def test_a_damaged_image_is_refused_by_name_or_still_an_image(tmp_path, name):
     photo(ink(0)).resize((60, 45)).save(tmp_path / name)
-    messages = []
-    for content in damaged_copies((tmp_path / name).read_bytes(), count=60):
-        (tmp_path / name).write_bytes(content)
-        try:
-            assert tq.data.read_digit(tmp_path / name).shape == (28, 28)
-        except tq.TinyQError as error:
-            messages.append(str(error))
-    assert len(messages) > 10
-    assert all(name in message for message in messages)
+
+    def check():
+        assert tq.data.read_digit(tmp_path / name).shape == (28, 28)
+
+    assert count_refusals(tmp_path / name, check, count=60) > 10
 
 
 ROWS, COLUMNS = np.mgrid[:600, :800]

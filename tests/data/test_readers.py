@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tinyq as tq
-from tests.helpers import damaged_copies, refused, small_mnist, train
+from tests.helpers import count_refusals, refused, small_mnist, train
 
 pytestmark = pytest.mark.host
 
@@ -152,15 +152,8 @@ def test_other_kinds_of_file_are_shown_the_way_through_dataset(tmp_path):
 @pytest.mark.parametrize("name", [IMAGES, "mnist.npz"])
 def test_a_damaged_file_is_refused_by_name_or_read_right(tmp_path, name):
     np.savez_compressed(write_set(tmp_path, wrap=gzip.compress) / "mnist.npz", **KERAS)
-    messages = []
-    for content in damaged_copies((tmp_path / name).read_bytes()):
-        (tmp_path / name).write_bytes(content)
-        try:
-            assert_is_the_set(tq.data.load(tmp_path if name == IMAGES else tmp_path / name))
-        except tq.TinyQError as error:
-            messages.append(str(error))
-    assert len(messages) > 100
-    assert all(name in message for message in messages)
+    source = tmp_path if name == IMAGES else tmp_path / name
+    assert count_refusals(tmp_path / name, lambda: assert_is_the_set(tq.data.load(source))) > 100
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tinyq as tq
-from tests.helpers import damaged_copies, digits, fresh_model, normal, refused, small_mnist, train
+from tests.helpers import count_refusals, digits, fresh_model, normal, refused, small_mnist, train
 from tests.integer.examples import EXAMPLES, example
 from tinyq import nn
 from tinyq import quantizers as q
@@ -196,19 +196,14 @@ def test_the_default_models_file_is_at_most_a_seventh_of_its_float32_weights(tmp
 
 def test_a_damaged_file_is_refused_by_name_or_read_right(tmp_path):
     model, inputs = example("3 bits", count=200)
-    integer, path, messages = tq.integer.convert(model, (12,)), tmp_path / "packed", []
+    integer, path = tq.integer.convert(model, (12,)), tmp_path / "packed"
     integer.save(path)
     codes = integer.encode(inputs)
-    for content in damaged_copies(path.read_bytes()):
-        path.write_bytes(content)
-        try:
-            np.testing.assert_array_equal(
-                tq.integer.load(path).scores(codes), integer.scores(codes)
-            )
-        except tq.TinyQError as error:
-            messages.append(str(error))
-    assert len(messages) > 100
-    assert all(str(path) in message for message in messages)
+
+    def check():
+        np.testing.assert_array_equal(tq.integer.load(path).scores(codes), integer.scores(codes))
+
+    assert count_refusals(path, check) > 100
 
 
 def test_each_kind_of_file_names_its_own_loader(tmp_path):

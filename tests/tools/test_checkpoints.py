@@ -10,7 +10,7 @@ import tinyq as tq
 from tests.helpers import (
     assert_close,
     assert_same_state,
-    damaged_copies,
+    count_refusals,
     digits,
     fit,
     fresh_model,
@@ -132,16 +132,13 @@ def test_a_file_that_does_not_fit_is_named_with_its_cause_and_changes_nothing(pa
 
 
 def test_a_damaged_file_is_refused_by_name_or_read_right(path):
-    model, messages = nn.Sequential(nn.QuantLinear(30, 20), nn.ReLU()), []
+    model = nn.Sequential(nn.QuantLinear(30, 20), nn.ReLU())
     tq.save(model, path)
-    for content in damaged_copies(path.read_bytes()):
-        path.write_bytes(content)
-        try:
-            assert_same_state(tq.load(path).state_dict(), model.state_dict())
-        except tq.TinyQError as error:
-            messages.append(str(error))
-    assert len(messages) > 100
-    assert all("model.npz" in message for message in messages)
+
+    def check():
+        assert_same_state(tq.load(path).state_dict(), model.state_dict())
+
+    assert count_refusals(path, check) > 100
 
 
 def test_a_failed_save_leaves_the_old_file_whole(path, monkeypatch):
