@@ -97,22 +97,23 @@ def export(model: str, format: str, output: str | None, name: str, input_shape: 
     loaded, source = _open(model), as_path(model)
     suffix = {"packed": ".packed.npz", "c": "_c", "onnx": ".onnx"}[format]
     target = output or str(source.with_name(source.stem + suffix))
-    if as_path(target).exists() and as_path(target).samefile(source):
+    path = as_path(target)  # writers get the text, in which a trailing slash still shows
+    if path.exists() and path.samefile(source):
         raise BadValueError(f"Writing {target} would replace the model. Choose another --output.")
     is_packed = isinstance(loaded, tq.integer.IntegerModel)
     if format == "onnx":
         if is_packed:
             raise BadValueError(f"{model} is packed. ONNX is written from the checkpoint.")
         tq.integer.to_onnx(loaded, target, input_shape)
-        after = f"{as_path(target).stat().st_size:,} B"
+        after = f"{path.stat().st_size:,} B"
     else:
         integer = loaded if is_packed else tq.integer.convert(loaded, input_shape)
         if format == "c":
-            files = ", ".join(path.name for path in integer.to_c(target, name))
+            files = ", ".join(file.name for file in integer.to_c(target, name))
             after = f"{integer.nbytes:,} B of packed numbers, in {files}"
         else:
             integer.save(target)
-            after = f"{as_path(target).stat().st_size:,} B"
+            after = f"{path.stat().st_size:,} B"
     floats = "" if is_packed else f" ({model_bytes(loaded)[1]:,} B of float32 weights)"
     print(f"before  {model}: {source.stat().st_size:,} B{floats}\nafter   {target}: {after}")
 

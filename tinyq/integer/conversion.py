@@ -11,12 +11,11 @@ from tinyq.backend import Array, Shape
 from tinyq.errors import BadValueError
 from tinyq.integer import grids
 from tinyq.integer.fixed_point import Mapping, Products, signs
+from tinyq.integer.grids import PIXELS
 from tinyq.integer.layer import Layer
 from tinyq.integer.model import IntegerModel
 from tinyq.module import Module, evaluating
 from tinyq.quantizers import Encoded, Quantizer
-
-PIXELS = Encoded(np.zeros(1), 0, 255, scale=np.float64(1 / 255))
 
 
 def convert(model: Module, input_shape: Sequence[int] = (28, 28)) -> IntegerModel:

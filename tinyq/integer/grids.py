@@ -13,6 +13,7 @@ from tinyq.module import Module, require_module
 from tinyq.nn.layers import flat_layers
 from tinyq.quantizers import Encoded, Quantizer
 
+PIXELS = Encoded(np.zeros(1), 0, 255, scale=np.float64(1 / 255))  # with no leading quantizer
 RESHAPES = (nn.Flatten, nn.Unflatten, nn.Dropout)  # in evaluation, these change no value
 WEIGHTED = (nn.QuantLinear, nn.QuantConv2d)
 NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)

@@ -11,7 +11,7 @@ from tinyq.backend import Array, Shape, to_numpy
 from tinyq.errors import BadTypeError, BadValueError, positive_number, whole_number
 from tinyq.files import PathLike, read_archive, reading, require_format, write_archive
 from tinyq.integer.c_writer import write_c
-from tinyq.integer.grids import is_sign
+from tinyq.integer.grids import PIXELS, is_sign
 from tinyq.integer.layer import PER_INPUT, PER_OUTPUT, Layer
 from tinyq.integer.packing import pack, unpack
 from tinyq.quantizers import Encoded
@@ -58,7 +58,8 @@ class IntegerModel(Tabular):
         grid, x = self._input_grid, self._samples(to_numpy(inputs))
         if x.dtype.kind != "f" or np.isnan(x).any():
             raise BadValueError("encode takes the floats that the trained model takes, and no NaN.")
-        if grid.scale.tolist() == 1 / 255 and ((x < 0) | (x > 1)).any():  # no quantizer clipped
+        # A leading quantizer clips, as it did in training. Without one, nothing did.
+        if np.array_equal(grid.scale, PIXELS.scale) and ((x < 0) | (x > 1)).any():
             raise BadValueError(
                 f"This model takes pixels from 0 to 1, not {x.min():g} to {x.max():g}. For other "
                 "inputs, train it with a quantizer as its first layer."
