@@ -6,7 +6,7 @@ import numpy as np
 
 from tinyq.backend import Array, Shape
 from tinyq.integer.grids import is_sign, per_channel
-from tinyq.integer.layer import TIES_UP, Layer, largest_sums
+from tinyq.integer.layer import TIES_UP, Layer
 from tinyq.nn.windows import Pair
 from tinyq.quantizers import Encoded
 
@@ -81,8 +81,6 @@ class Products:
         self.unit, self.weight_offset = grid.gain * input_unit, grid.bias / grid.gain
         real_codes = codes + self.weight_offset[:, None, None, None]
         self.folded = real_codes.sum(axis=(2, 3)) @ (inputs.bias / input_unit - offset)
-        products, sums = largest_sums(codes, input_range, gain, offset)
-        self.reach = products.astype(float) + abs(self.weight_offset) * sums + abs(self.folded)
         zeros = np.zeros(len(codes), dtype=np.int64)
         self.layer = Layer(
             name, input_shape, input_range, codes, (weights.qmin, weights.qmax), stride, padding,
@@ -90,6 +88,8 @@ class Products:
             multiplier=zeros, sum_multiplier=zeros, bias=zeros, shift=zeros, tie_parity=zeros,
             low=zeros, high=zeros, pool_sign=zeros + 1,
         )  # fmt: skip
+        products, sums = self.layer.largest_sums
+        self.reach = products.astype(float) + abs(self.weight_offset) * sums + abs(self.folded)
 
     def score_grid(self, output: Mapping) -> Encoded:
         """One scale for every class, so that their scores compare, as fine as int32 allows."""

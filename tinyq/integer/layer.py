@@ -81,11 +81,16 @@ class Layer:
     @cached_property
     def accumulator_bits(self) -> int:
         """The signed width that holds every partial sum, whatever the input."""
-        products, sums = self._largest_sums()
+        products, sums = self.largest_sums
         return int(max(*products, sums)).bit_length() + 1
 
-    def _largest_sums(self) -> tuple[Array, int]:
-        return largest_sums(self.weights, self.input_range, self.input_gain, self.input_offset)
+    @cached_property
+    def largest_sums(self) -> tuple[Array, int]:
+        """Bounds on |sum(weight * x)| for each output, and on |sum(x)|, as exact integers."""
+        gain, offset = _exact(self.input_gain), _exact(self.input_offset)
+        reach = np.maximum(*(abs(code * gain + offset) for code in self.input_range))
+        per_channel = _exact(abs(self.weights).sum(axis=(2, 3)))
+        return per_channel @ reach, reach.sum() * math.prod(self.weights.shape[2:])
 
     def arrays(self) -> dict[str, Array]:
         """The fields that hold one number for each channel."""
@@ -93,7 +98,7 @@ class Layer:
 
     def __post_init__(self) -> None:
         """Prove that nothing can overflow. A loaded file goes through this too."""
-        products, sums = self._largest_sums()
+        products, sums = self.largest_sums
         m, m_sum, bias = (abs(_exact(a)) for a in (self.multiplier, self.sum_multiplier, self.bias))
         narrow = (self.multiplier, self.sum_multiplier, self.input_gain, self.input_offset)
         fits = (
@@ -112,13 +117,6 @@ class Layer:
 _NAMES = [field.name for field in fields(Layer)]
 PER_INPUT = _NAMES[_NAMES.index("input_gain") : _NAMES.index("multiplier")]
 PER_OUTPUT = _NAMES[_NAMES.index("multiplier") :]
-
-
-def largest_sums(weights: Array, codes: Pair, gain: Array, offset: Array) -> tuple[Array, int]:
-    """Bounds on |sum(weight * x)| for each output, and on |sum(x)|, as exact Python integers."""
-    reach = np.maximum(*(abs(code * _exact(gain) + _exact(offset)) for code in codes))
-    per_channel = _exact(abs(weights).sum(axis=(2, 3)))
-    return per_channel @ reach, reach.sum() * math.prod(weights.shape[2:])
 
 
 def _exact(array: Array) -> Any:
