@@ -103,9 +103,8 @@ class Conversion:
         weights, geometry = grids.weight_grid(layer), {}
         if isinstance(layer, nn.QuantConv2d):
             geometry = {"stride": layer.stride, "padding": layer.padding}
-        elif len(shape) > 1:
-            raise BadValueError("its input has several axes. Put tq.nn.Flatten() before it.")
         else:
+            grids.require_flat(shape)
             weights = replace(weights, codes=weights.codes[:, :, None, None])
         self._start(weights, self.mapping, **geometry)
         bias = np.zeros(shape[0]) if layer.bias is None else layer.bias.numpy()

@@ -53,6 +53,11 @@ def sample_shape(shape: Sequence[int]) -> Shape:
     return tuple(whole_number("Each size in input_shape", size) for size in shape)
 
 
+def require_flat(shape: Shape) -> None:
+    if len(shape) > 1:
+        raise BadValueError("its input has several axes. Put tq.nn.Flatten() before it.")
+
+
 def weight_grid(layer: nn.QuantLinear | nn.QuantConv2d) -> Encoded:
     """The layer's own codes, with one scale, offset and zero point for each output channel."""
     grid = _evenly_spaced(layer.weight_quantizer.encode(layer.weight))

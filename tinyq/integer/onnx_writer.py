@@ -85,10 +85,9 @@ class _Graph:
         weight = self.add(weight, grid.offset.reshape(-1, *[1] * (grid.codes.ndim - 1)))
         if isinstance(layer, nn.QuantConv2d):
             y = self.node("Conv", x, weight, strides=layer.stride, pads=layer.padding * 2)
-        elif len(shape) == 1:
-            y = self.node("Gemm", x, weight, transB=1)
         else:
-            raise BadValueError("its input has several axes. Put tq.nn.Flatten() before it.")
+            grids.require_flat(shape)
+            y = self.node("Gemm", x, weight, transB=1)
         if layer.bias is None:
             return y
         return self.add(y, layer.bias.numpy().reshape(-1, *[1] * (len(shape) - 1)))
