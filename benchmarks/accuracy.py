@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 import tinyq as tq
+from tinyq.backend import BACKENDS
 from tinyq.table import Table
 from tinyq.tools.summary import widths
+from tinyq.training.batches import as_inputs
 from tinyq.training.recipes import RECIPES
 
 RUNS: dict[str, dict[str, Any]] = {
@@ -29,7 +31,7 @@ RUNS: dict[str, dict[str, Any]] = {
 
 def exported(model: tq.nn.Module, data: tq.data.Dataset) -> list[object]:
     """The integer model's accuracy and file size, and how many labels each export changes."""
-    inputs = data.test_images / np.float32(255)
+    inputs = as_inputs(data.test_images)
     labels = np.hstack([model(x).numpy().argmax(axis=1) for x in np.split(inputs, 40)])
     try:
         integer = tq.integer.convert(model)
@@ -55,7 +57,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=RUNS, default=list(RUNS))
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--backend", choices=("numpy", "cupy"), default="numpy")
+    parser.add_argument("--backend", choices=BACKENDS, default="numpy")
     options, data, rows = parser.parse_args(), tq.data.mnist(), []
     for name in options.only:
         settings = {"data": data, "backend": options.backend, "progress": False, **RUNS[name]}

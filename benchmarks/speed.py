@@ -12,13 +12,12 @@ import time
 import warnings
 from multiprocessing.connection import Connection
 
-import numpy as np
-
 import tinyq as tq
 from benchmarks import footprint
 from benchmarks.steps import CONTENDERS, Case
-from tinyq.backend import usable
+from tinyq.backend import BACKENDS, usable
 from tinyq.table import Table
+from tinyq.training.batches import as_inputs
 
 CASES = {
     "small": Case((100,), 64),
@@ -41,7 +40,7 @@ def serve(name: str, case: Case, backend: str, pipe: Connection) -> None:
         pipe.send(str(error))
         return
     data = tq.data.mnist()
-    images = data.train_images[: 50 * case.batch].reshape(50, case.batch, -1) / np.float32(255)
+    images = as_inputs(data.train_images[: 50 * case.batch]).reshape(50, case.batch, -1)
     labels = data.train_labels[: 50 * case.batch].reshape(50, -1)
     batches = itertools.cycle([(upload(x), upload(y)) for x, y in zip(images, labels, strict=True)])
 
@@ -88,7 +87,7 @@ def main() -> None:
     parser.add_argument("--cases", nargs="*", choices=CASES, default=list(CASES))
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--rounds", type=int, default=21)
-    parser.add_argument("--backend", choices=("numpy", "cupy"), default="numpy")
+    parser.add_argument("--backend", choices=BACKENDS, default="numpy")
     parser.add_argument("--footprint", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
     try:
